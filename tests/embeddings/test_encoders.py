@@ -15,7 +15,7 @@ from headrace_protocol.replica.plan import Memory
 from headrace_scheduler.core.scheduler import Scheduler
 from headrace_scheduler.core.sequence import Sequence
 from headrace_scheduler.output.prompt_outputs import first_position_wanted
-from tests.support.backends import FORMS, HAS_GPU
+from tests.support.backends import DEVICE, FORMS, HAS_GPU
 from tests.support.bare_replica import DEFAULT_POLICY
 from tests.support.encoders import (
     LANGUAGES,
@@ -28,7 +28,6 @@ from tests.support.encoders import (
 from tests.support.engine import run_to_end
 from tests.support.speculation import loaded
 
-DEVICE = {"device": "auto", "dtype": "float32"}
 TOKENS = [5, 1, 200, 17, 99, 3, 42]
 MODELS = {
     "bert": ("bert", {}),

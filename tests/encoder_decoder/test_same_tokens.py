@@ -7,7 +7,7 @@ import torch
 
 from headrace_protocol.drafts import ExternalDraftTokens
 from headrace_protocol.request import Request
-from tests.support.backends import HAS_GPU
+from tests.support.backends import DEVICE
 from tests.support.encoder_decoders import (
     FAMILIES,
     assert_greedy,
@@ -18,8 +18,6 @@ from tests.support.encoder_decoders import (
 from tests.support.engine import run_to_end
 from tests.support.oracle import reference_tokenizer
 from tests.support.speculation import drafts_of, finished, loaded
-
-DEVICE = {"device": "cuda" if HAS_GPU else "cpu", "dtype": "float32"}
 
 
 def logits_of(sequence):

@@ -15,6 +15,7 @@ from headrace_scheduler.core.scheduler import Scheduler
 from headrace_scheduler.core.sequence import Sequence
 from headrace_scheduler.reporting.debug_records import record_of
 from headrace_worker.feeds.debug_tensors import chosen_names
+from tests.support.backends import DEVICE
 from tests.support.encoder_decoders import reference_logits, save_encoder_decoder
 from tests.support.oracle import reference_model
 from tests.support.speculation import drafts_of, finished, loaded, plain_tokens, plain_worker
@@ -76,7 +77,7 @@ def test_every_row_of_mixed_steps_with_pauses_equals_transformers(tiny_model):
         request(TEXT[9:], priority=0.3),
         request(TEXT[::-1], priority=0.4),
     ]
-    worker = loaded(tiny_model, max_batch_size=2, max_num_tokens=16, **EVERYTHING)
+    worker = loaded(tiny_model, max_batch_size=2, max_num_tokens=16, **EVERYTHING | DEVICE)
 
     sequences, records = recorded(worker, requests)
 

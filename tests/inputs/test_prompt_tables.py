@@ -14,6 +14,7 @@ from headrace_protocol.admission.admit import Admission
 from headrace_scheduler.core.resources import prompt_tables
 from headrace_scheduler.core.sequence import Sequence
 from headrace_scheduler.output.prompt_outputs import log_prob_fields
+from tests.support.backends import DEVICE
 from tests.support.checkpoints import TOKENIZER_SIZE as VOCABULARY
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engine import generate, run_to_end
@@ -61,7 +62,7 @@ def test_mixed_batches_with_pauses_equal_inputs_embeds(tmp_path, family):
     ]
     requests = [tuned(*each, 14, priority=n / 4) for n, each in enumerate(cases)]
     requests.insert(1, Request(input_token_ids=TEXT, max_tokens=14, ignore_eos=True))
-    worker = loaded(model, max_batch_size=2, max_num_tokens=24)
+    worker = loaded(model, max_batch_size=2, max_num_tokens=24, **DEVICE)
 
     tokens = run(worker, *requests, seen=seen, prefix_reuse=family == "gpt2")
 

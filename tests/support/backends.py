@@ -11,6 +11,8 @@ from tests.support import interpreter
 
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+# Settings that move a worker to the GPU, if there is one, and keep its tokens exact.
+DEVICE = {"device": "cuda" if HAS_GPU else "cpu", "dtype": "float32"}
 
 
 class Form(NamedTuple):

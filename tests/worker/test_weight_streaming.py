@@ -17,13 +17,12 @@ from headrace_worker import weight_streaming
 from headrace_worker.models.decoder import Layer
 from headrace_worker.weight_streaming import StreamingStore
 from tests.support import encoder_decoders, mamba
-from tests.support.backends import FORMS, HAS_GPU
+from tests.support.backends import DEVICE, FORMS, HAS_GPU
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engine import generate, random_requests, whole_logits
 from tests.support.experts import assert_greedy, save_mixture
 from tests.support.speculation import drafts_of, finished, loaded, tokens_of
 
-DEVICE = {"device": "cuda", "dtype": "float32"} if HAS_GPU else {}
 CPU = torch.device("cpu")
 
 

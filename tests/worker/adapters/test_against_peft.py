@@ -10,7 +10,7 @@ from headrace_kernels import plain
 from headrace_protocol.request import Request
 from headrace_worker.step.graphs import Graphs
 from tests.support.adapted_engine import finished_with_adapters
-from tests.support.backends import HAS_GPU
+from tests.support.backends import DEVICE, HAS_GPU
 from tests.support.checkpoints import FAMILIES, save_tiny_model
 from tests.support.experts import save_mixture
 from tests.support.peft_adapters import (
@@ -22,8 +22,6 @@ from tests.support.peft_adapters import (
     save_each_style,
 )
 from tests.support.speculation import drafts_of, loaded, scripted, tokens_of
-
-DEVICE = {"device": "cuda", "dtype": "float32"} if HAS_GPU else {}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
