@@ -13,6 +13,13 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def rows_of(tensor: Tensor, rows: NDArray[Any]) -> Tensor:
+    """`rows` must rise. If they are all of them, the result is `tensor` itself."""
+    return (
+        tensor if len(rows) == len(tensor) else tensor.index_select(0, upload(rows, tensor.device))
+    )
+
+
 def download(tensor: Tensor) -> Tensor:
     """Holds the values once the step is over. On the CPU it is `tensor` itself."""
     if not tensor.is_cuda:

@@ -62,7 +62,8 @@ def load(settings: WorkerSettings, world: World | None = None) -> Loaded:
     capacity = _fit(settings, model, card, runners, backend.kv_cache_memory_fraction)
     capacity = world.least_capacity(capacity) if world else capacity
     runner = runners.new(capacity)
-    runner.exchange.open(world.rank if world else 0)
+    for errand in runner.errands:
+        errand.open(world.rank if world else 0)
     if backend.warms_up:
         warm_up(runner, model, settings.cuda_graphs, world)
     room = (

@@ -9,7 +9,6 @@ from headrace_protocol.errors import HeadraceError
 from headrace_protocol.replica.plan_keys import plan_keys
 from headrace_protocol.service.status import Status
 from headrace_protocol.settings.worker import WorkerSettings
-from headrace_worker.adapters.feed import loader_among
 from headrace_worker.checkpoint.files import first_line
 from headrace_worker.condition import Condition
 from headrace_worker.device import MemoryGauge
@@ -48,5 +47,4 @@ def _load_and_serve(settings: WorkerSettings, world: World, condition: Condition
         world.roll_call.note_serving()
     gauge = MemoryGauge(model.device, runner.pinned_bytes)
     condition.note_loaded(gauge.read, world.roll_call.all_have_loaded if world.roll_call else None)
-    adapters = loader_among(runner.feeds)
-    serve(runner, card, gauge.read, settings, world.rank, world.roll_call, adapters)
+    serve(runner, card, gauge.read, settings, world.rank, world.roll_call)

@@ -18,7 +18,8 @@ from headrace_worker.decoding.stages import all_stages
 from headrace_worker.device import uses_flash_attn
 from headrace_worker.feeds import prompt_feeds
 from headrace_worker.feeds.debug_tensors import DebugTensors, chosen_names
-from headrace_worker.kv_cache import Sidecar, allocate_cache
+from headrace_worker.feeds.single_tokens import SingleTokens
+from headrace_worker.kv_cache import allocate_cache
 from headrace_worker.models.decoder import Decoder
 from headrace_worker.post_processors import PostProcessor
 from headrace_worker.ranks.following import idle_collectors, idle_stages
@@ -31,6 +32,7 @@ from headrace_worker.speculation.runner import SpeculativeRunner
 from headrace_worker.step.profiling import Profiler
 from headrace_worker.step.runner import Runner
 from headrace_worker.transfer.exchange import Exchange
+from headrace_worker.transfer.feed import TransferErrand, TransferFeed
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +57,7 @@ class Runners:
             settings.prompt_attention, model.parts
         )
         self._runner_of: Callable[..., Runner] = Runner
-        self.sidecar: Sidecar | None = None
+        self._draft_cache = None
         if settings.speculation != "off":
             target = Target(
                 config, card, self._vocabulary, self.wanted.max_seq_len,
@@ -64,10 +66,10 @@ class Runners:
             method = load_method(settings, target, world)
             self.wanted = with_drafts(self.wanted, method.needs)
             self._runner_of = partial(SpeculativeRunner, method)
-            if method.proposer and method.proposer.cache:
-                self.sidecar = method.proposer.cache.sidecar(self.wanted)
+            self._draft_cache = method.proposer.cache if method.proposer else None
+        self.sidecar = self._draft_cache.sidecar(self.wanted) if self._draft_cache else None
         self._grammars = Grammars(card.tokenizer_json, settings.grammar_timeout_s)
-        self._relay = _relay(world, model, card, self.wanted) if world else None
+        self._relays = [_relay(world, model, card, self.wanted)] if world else []
         debugged = chosen_names(settings, len(model.parts.windows), world.rank if world else 0)
         self._debug = [DebugTensors(model, debugged, settings)] if settings.debugs else []
 
@@ -75,20 +77,29 @@ class Runners:
         model, adapters, world = self._built.model, self._built.adapters, self._world
         pages = allocate_cache(model, capacity.pages)
         stages = all_stages(self._grammars, self._post_processors, model.kernels)
-        collectors = all_collectors()
+        collectors = all_collectors(model.kernels)
         if world and world.rank != world.grid.sampler:
             stages, collectors = idle_stages(stages), idle_collectors(collectors)
         exchange = Exchange(pages, model.kv_share, self._settings)
+        adapting = [adapters.feed(model, capacity)] if adapters else []
         feeds = [
+            *([] if capacity.draft_counts else [SingleTokens()]),  # drafters tell the two apart
             *model.feeds(capacity),
-            *([adapters.feed(model, capacity)] if adapters else []),
+            *adapting,
             *prompt_feeds(model, self._card, self._built.shard, capacity),
             *self._debug,
+            TransferFeed(exchange),
+            *self._relays,
         ]
-        return self._runner_of(
+        errands = [Preparations(self._grammars), TransferErrand(exchange)]
+        errands += [each.loader for each in adapting]
+        runner = self._runner_of(
             model, capacity, pages, self._vocabulary, self.flash, self._profiler,
-            stages, collectors, Preparations(self._grammars), exchange, feeds, self._relay,
+            stages, collectors, feeds, errands,
         )  # fmt: skip
+        if (cache := self._draft_cache) and cache.fingerprint:
+            exchange.add_drafter(cache.tensor, cache.fingerprint)
+        return runner
 
 
 def _relay(world: World, model: Decoder, card: ModelCard, wanted: Capacity) -> Relay:
@@ -97,7 +108,7 @@ def _relay(world: World, model: Decoder, card: ModelCard, wanted: Capacity) -> R
     world.require_same({"The model's fingerprint": card.fingerprint})
     world.require_same({"The adapters' digest": card.adapters and card.adapters.digest()})
     relay = Relay(model, wanted, world.stages, world.tokens)
-    relay.rehearse(torch.zeros(wanted.slots, dtype=torch.int32, device=model.device))
+    relay.connect(torch.zeros(wanted.slots, dtype=torch.int32, device=model.device))
     layers, heads, _ = model.kv_share
     held = world.rank, layers[0], layers[-1], heads[0], heads[-1]
     _log.info("Rank %d has layers %d to %d, and KV heads %d to %d.", *held)

@@ -4,58 +4,39 @@ import faulthandler
 import logging
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from typing import Protocol
 
 from headrace_protocol.errors import HeadraceError
 from headrace_protocol.model_card import ModelCard
-from headrace_protocol.replica.adapters import AdapterLoaded, AdapterPiece, LoadAdapter
 from headrace_protocol.replica.plan import (
     Capacity,
     Gap,
     Leaving,
     Memory,
     Plan,
-    Prepare,
-    Prepared,
     Ready,
     Reset,
     StepDone,
     StepResult,
 )
-from headrace_protocol.replica.transfers import KvSource, Pulled
 from headrace_protocol.settings.service import ReplicaSettings
+from headrace_worker.errand import Errand
 from headrace_worker.scheduler_link import SchedulerLink
 
-_IDLE_MS, _LEVELLING_MS, _PREPARING_MS = 100, 10, 1
+_IDLE_MS, _LEVELLING_MS, _ERRAND_MS = 100, 10, 1
 _log = logging.getLogger(__name__)
 
 
 class Steps(Protocol):
     capacity: Capacity
-
-    @property
-    def kv_source(self) -> KvSource | None: ...
+    errands: list[Errand]
 
     @property
     def is_busy(self) -> bool: ...
     def launch(self, plan: Plan) -> None: ...
     def take_result(self, memory: Memory) -> StepResult | None: ...
-
-    # Beside the steps, grammars are compiled and KV is pulled.
-    @property
-    def is_preparing(self) -> bool: ...
-    def prepare(self, message: Prepare) -> None: ...
-    def take_prepared(self) -> Sequence[Prepared | Pulled]: ...
-
-
-class AdapterLoads(Protocol):
-    @property
-    def is_loading(self) -> bool: ...
-    def open_epoch(self) -> None: ...
-    def take(self, message: AdapterPiece | LoadAdapter) -> None: ...
-    def take_loaded(self) -> list[AdapterLoaded]: ...
 
 
 class Peers(Protocol):
@@ -74,7 +55,6 @@ def serve(
     settings: ReplicaSettings,
     rank: int = 0,
     peers: Peers | None = None,
-    adapters: AdapterLoads | None = None,
 ) -> None:
     """After SIGTERM, runs on while the scheduler drains. A hung step ends the process."""
     stopping = threading.Event()
@@ -83,7 +63,7 @@ def serve(
     # The alarm needs no Python to run: it prints where the step is stuck, and kills.
     faulthandler.register(signal.SIGALRM, chain=True)
     with closing(SchedulerLink(settings, rank)) as scheduler:
-        session = _Session(steps, card, read_memory, scheduler, settings, rank, peers, adapters)
+        session = _Session(steps, card, read_memory, scheduler, settings, rank, peers)
         while not stopping.is_set():
             session.turn(may_reset=True)
         if session.epoch is not None:
@@ -102,7 +82,6 @@ class _Session:
         settings: ReplicaSettings,
         rank: int,
         peers: Peers | None,
-        adapters: AdapterLoads | None,
     ) -> None:
         self.epoch: int | None = None
         self._opening: int | None = None  # an epoch that waits for the ranks to draw level
@@ -115,7 +94,7 @@ class _Session:
         self._grid, self._role = settings.grid, settings.role
         self._samples = rank == settings.grid.sampler
         self._peers = peers
-        self._adapters = adapters
+        self._errands = {kind: each for each in steps.errands for kind in each.takes}
 
     def turn(self, may_reset: bool) -> None:
         self._send_results()
@@ -123,21 +102,14 @@ class _Session:
         if self.epoch is None and self._peers:
             self._draw_level(self._peers)
             wait_ms = _LEVELLING_MS
-        if self._steps.is_preparing:
-            self._send_current(self._steps.take_prepared())
-            wait_ms = _PREPARING_MS
-        if self._adapters and self._adapters.is_loading:
-            self._send_current(self._adapters.take_loaded())
-            wait_ms = _PREPARING_MS
+        for errand in self._steps.errands:
+            if errand.is_pending:
+                self._send_finished(errand)
+                wait_ms = _ERRAND_MS
         # While the GPU works, this spins between the two: no call can wait for both.
         match self._scheduler.receive(0 if self._steps.is_busy else wait_ms):
             case Plan(epoch) as plan if epoch == self.epoch:
                 self._launch(plan)
-            case Prepare(epoch) as message if epoch == self.epoch:
-                self._steps.prepare(message)
-            case AdapterPiece(epoch) | LoadAdapter(epoch) as command if epoch == self.epoch:
-                assert self._adapters, "only a worker whose capacity has adapter slots gets these"
-                self._adapters.take(command)
             case Reset() as reset:
                 self._close()
                 if may_reset:
@@ -146,14 +118,18 @@ class _Session:
                 self._close()
                 self._opening = None
                 self._set_alarm(False)
+            case Plan() | None:
+                pass
+            case message if message.epoch == self.epoch:
+                self._errands[type(message)].take(message)
 
     def _send_results(self) -> None:
         while result := self._steps.take_result(self._read_memory()):
             self._scheduler.send(result if self._samples else _without_tokens(result))
             self._set_alarm(self._steps.is_busy or self._opening is not None)
 
-    def _send_current(self, messages: Sequence[Prepared | Pulled | AdapterLoaded]) -> None:
-        for message in messages:
+    def _send_finished(self, errand: Errand) -> None:
+        for message in errand.take_finished():
             if message.epoch == self.epoch:
                 self._scheduler.send(message)
 
@@ -215,12 +191,10 @@ class _Session:
             self._send_results()
         self._scheduler.take_disconnection()
         self.epoch, self._next_step = epoch, 0
-        if self._adapters:
-            self._adapters.open_epoch()
-        memory, card = self._read_memory(), self._card.model_dump()
-        self._scheduler.send(
-            Ready(epoch, self._steps.capacity, memory, card, self._steps.kv_source)
-        )
+        ready = Ready(epoch, self._steps.capacity, self._read_memory(), self._card.model_dump())
+        for errand in self._steps.errands:
+            ready = errand.open_epoch(ready)
+        self._scheduler.send(ready)
 
     def _set_alarm(self, is_on: bool) -> None:
         signal.setitimer(signal.ITIMER_REAL, self._step_timeout_s if is_on else 0)

@@ -4,14 +4,14 @@ import torch
 
 from headrace_worker.models.decoder import Decoder
 from headrace_worker.ranks.world import World
-from headrace_worker.step.graphs import graph_shapes, with_adapted
+from headrace_worker.step.graphs import graph_shapes
 from headrace_worker.step.inputs import Shape
 from headrace_worker.step.runner import Runner
 
 
 def take_working_memory(probe: Runner) -> None:
     """torch keeps the memory of the largest step, so the cache can be given what is then free."""
-    for shape in with_adapted([probe.largest], probe.capacity):
+    for shape in _with_variants([probe.largest], probe):
         probe.rehearse(shape)
     for feed in probe.feeds:
         feed.rehearse()
@@ -29,14 +29,15 @@ def warm_up(runner: Runner, model: Decoder, cuda_graphs: bool, world: World | No
         weights = max(world.gather("layer weights", weights)) // world.grid.cp
         own_rows = {count for its in world.gather("rows", counts) for count in its}
         counts = sorted({min(count * world.grid.cp, most) for count in own_rows})
-    shapes = graph_shapes(capacity, weights)
+    shapes = _with_variants(graph_shapes(capacity, weights), runner)
     prompts = [Shape(rows, 1, 0, 1) for rows in [*counts, min(LONG_CHUNK_ROWS, most)]]
     decodes = [min(2**power, capacity.slots) for power in range(capacity.slots.bit_length() + 1)]
     mixed = [Shape(count, 1, count, count) for count in decodes]
     for feed in runner.feeds:
         feed.rehearse()
-    for shape in shapes + with_adapted(prompts + mixed, capacity):
+    for shape in shapes + _with_variants(prompts + mixed, runner):
         runner.rehearse(shape)
+    model.kernels.log_totals(model.parts.embedding.new_zeros(1, model.vocab_size))
     if cuda_graphs:
         runner.capture(shapes)
     for mover in runner.movers:
@@ -44,3 +45,7 @@ def warm_up(runner: Runner, model: Decoder, cuda_graphs: bool, world: World | No
     torch.cuda.synchronize()
     if world:  # or the first to finish would count the others as hung
         world.gather("warm", None)
+
+
+def _with_variants(shapes: list[Shape], runner: Runner) -> list[Shape]:
+    return shapes + [each for feed in runner.feeds for each in feed.variants(shapes)]

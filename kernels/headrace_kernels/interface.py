@@ -145,6 +145,12 @@ class Kernels(Protocol):
     def find_cutoffs(self, logits: Tensor, slots: Tensor, state: SamplingState) -> Tensor:
         """For each row, a float32 that only the logits that top-k and top-p leave out are below."""
 
+    def log_totals(self, logits: Tensor) -> Tensor:
+        """Float32 [2, rows, 1]: taken in turn from a row's logits, they leave log-probabilities.
+
+        The first is its highest logit. Their sum would round away the last bits of the second.
+        """
+
     def gather_pages(self, out: Tensor, pool: Tensor, pages: Tensor) -> None:
         """From `pool`, [planes, all pages, words], to `out`, [pages, planes, words]. All int32."""
 

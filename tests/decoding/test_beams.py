@@ -11,6 +11,7 @@ from headrace_protocol.replica.controls import Controls
 from headrace_protocol.replica.plan import Capacity, Memory
 from headrace_scheduler.core.beams import BeamSearch
 from headrace_scheduler.core.scheduler import Scheduler
+from headrace_scheduler.core.searches import add_search
 from headrace_scheduler.core.sequence import Sequence
 from tests.support.bare_replica import DEFAULT_POLICY, BareReplica, new_sequence, undisturbed
 from tests.support.checkpoints import DISTILGPT2
@@ -53,7 +54,7 @@ def searched_in_one_batch(model, beam_requests, other_request):
     searches = list(map(BeamSearch, firsts))
     core.add(other)
     for search in searches:
-        core.add_search(search)
+        add_search(core, search)
     while core.sequences() or runner.is_busy:
         while plan := core.plan():
             runner.launch(plan)
@@ -145,7 +146,7 @@ def test_beams_that_wait_for_siblings_do_not_hold_up_a_growing_sequence(monkeypa
     for pages in range(24, 40):
         replica = BareReplica(Capacity(8, 32, pages, 1, max_seq_len=24))
         growing = replica.add([1], 23, open_ended=True)
-        replica.core.add_search(search := BeamSearch(new_sequence([2, 3], 20, **beams)))
+        add_search(replica.core, search := BeamSearch(new_sequence([2, 3], 20, **beams)))
 
         for _ in range(600):
             while len(replica.worker.unreturned) < plans_ahead and replica.plan():

@@ -36,5 +36,5 @@ def test_graphs_follow_masks_and_nothing_compiles_late(tmp_path, family):
         sequences = run_to_end(worker.runner, worker.card, requests)
 
     assert_greedy(model, requests, sequences)
-    for holder in (lambda runner: runner, lambda runner: runner.feeds[0]):  # padding wrote nothing
+    for holder in (lambda runner: runner, lambda runner: runner.feeds[1]):  # padding wrote nothing
         assert torch.allclose(holder(worker.runner)._cache, holder(plain.runner)._cache, atol=1e-4)

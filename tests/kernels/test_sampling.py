@@ -77,6 +77,38 @@ def test_cutoffs_keep_what_transformers_keeps(form):
         assert torch.equal(row >= cutoff, row >= lowest_kept)
 
 
+@each_form(TUNED)
+@pytest.mark.parametrize("crowded", [False, True])
+def test_cutoffs_are_right_whether_or_not_the_leaders_settle_them(form, crowded, monkeypatch):
+    """If crowded, the best five logits are in one column, which has only two leaders."""
+    monkeypatch.setattr("headrace_kernels.gpu.cutoff._BLOCK", block := 8192 if HAS_GPU else 64)
+    settings = [(1.0, 4, 1.0), (1.0, 0, 0.7), (1.0, 7, 0.75), (1.0, 7, 0.3), (9.0, 3 * block, 0.9)]
+    logits = form.random(len(settings), 5 * block + 9)
+    logits[:, 3 + torch.arange(5) * (block + (not crowded))] = (
+        16 - form.ints(range(5)).to(logits) / 4
+    )
+    state = state_for(settings, [[0, 0]] * len(settings), form.device)
+
+    cutoffs = form.kernels.find_cutoffs(logits, form.ints(range(len(settings))), state)
+
+    on_cpu = state_for(settings, [[0, 0]] * len(settings))
+    expected = plain.find_cutoffs(logits.cpu(), torch.arange(len(settings)), on_cpu)
+    kept, wanted = ((logits.cpu() >= each.cpu()[:, None]).sum(1) for each in (cutoffs, expected))
+    assert kept[:4].tolist() == wanted[:4].tolist() == [4, 3, 4, 1]
+    assert abs(kept[4] - wanted[4]) <= 1  # of thousands, whose sum is rounded
+
+
+@each_form()
+def test_log_totals_turn_logits_into_log_probabilities(form):
+    logits = form.random(3, 20_011, scale=30)[:, :20_000]
+    logits[1, 5:] = logits[2, :19_000] = -torch.inf
+
+    tops, rests = form.kernels.log_totals(logits)
+
+    exact = logits.double().log_softmax(1).float()
+    torch.testing.assert_close(logits - tops - rests, exact, atol=1e-6, rtol=1e-6)
+
+
 @each_form()
 @pytest.mark.parametrize(
     "setting", [(0.0, 0, 1.0), (1e-4, 0, 1.0), (1.0, 0, 1e-4), (1.0, 0, 0.0), (9.0, 1, 1.0)]

@@ -16,6 +16,7 @@ from headrace_protocol.settings.worker import WorkerSettings
 from headrace_protocol.tensors import InputTensor
 from headrace_scheduler.core.beams import BeamSearch
 from headrace_scheduler.core.scheduler import Scheduler
+from headrace_scheduler.core.searches import add_search
 from headrace_scheduler.core.sequence import Sequence
 from headrace_worker.loading import load
 from tests.support.backends import HAS_GPU
@@ -172,7 +173,7 @@ def test_forks_sample_as_if_each_had_read_the_prompt(worker):
 def test_beams_and_their_scores(mamba, worker):
     core, sampling = new_core(worker), {"beam_width": 3}
     search = BeamSearch(new_sequence(worker, max_tokens=7, ignore_eos=True, sampling=sampling))
-    core.add_search(search)
+    add_search(core, search)
     core.add(other := new_sequence(worker, input_token_ids=[9, 9, 4], max_tokens=12))
 
     drive(worker, core)

@@ -13,6 +13,7 @@ from headrace_scheduler.core.beams import BeamSearch
 from headrace_scheduler.core.kv.pool import PagePool
 from headrace_scheduler.core.kv.state_index import StateIndex
 from headrace_scheduler.core.kv.states import StateCache
+from headrace_scheduler.core.searches import add_search
 from tests.simulation.run import simulate
 from tests.support.bare_replica import BareReplica, forks_of, new_sequence, undisturbed
 
@@ -95,7 +96,7 @@ def test_a_beam_reads_one_token_a_step():
     replica = BareReplica(STATES, prefix_reuse=False)
     beams = BeamSettings(widths=[4], length_penalty=1, early_stopping=1, diversity_rate=0)
     first = new_sequence(tokens(50), 12, beams=beams, controls=Controls(candidates=6))
-    replica.core.add_search(BeamSearch(first))
+    add_search(replica.core, BeamSearch(first))
 
     assert num_read(replica.run_to_end()) == 50 + 4 * 11
 

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from headrace_protocol.replica.plan import MAX_PLANS_IN_FLIGHT
 from headrace_scheduler.core.beams import BeamSearch
+from headrace_scheduler.core.searches import add_search
 from headrace_scheduler.core.sequence import Sequence
 from tests.simulation.draws import draw_capacity, draw_policy, draw_sequence, draw_state_capacity
 from tests.simulation.remote import Remote
@@ -44,7 +45,7 @@ class Run:
             if first.request.beams:
                 self.searches.append(BeamSearch(first))
                 self.choose_pool([first])
-                self.core.add_search(self.searches[-1])
+                add_search(self.core, self.searches[-1])
                 return
             family = [first, *forks_of(first, self.draw.choice([1] * 9 + [3]))]
             first.request.num_sequences = len(family)
@@ -65,7 +66,9 @@ class Run:
                 sequence.offer = offer
             if self.draw.random() < 0.3:  # and the expected one may never come
                 offer = self.draw.choice([offer, offer, self.remote.offer(first)])
-                self.core.pull_ahead(Sequence("", first.request, first.tokens[:], offer=offer))
+                self.core.batch.pull_ahead(
+                    Sequence("", first.request, first.tokens[:], offer=offer)
+                )
 
     def transfer(self):
         if self.remote.pulls:

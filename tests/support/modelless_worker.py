@@ -16,10 +16,18 @@ from collections import deque
 import numpy as np
 
 from headrace_protocol.model_card import ModelCard
-from headrace_protocol.replica.plan import Capacity, Memory, Prepared, StepResult, TokenOutput
+from headrace_protocol.replica.plan import (
+    Capacity,
+    Memory,
+    Prepare,
+    Prepared,
+    StepResult,
+    TokenOutput,
+)
 from headrace_protocol.replica.transfers import KvSource, Pulled
 from headrace_protocol.settings.service import ReplicaSettings
 from headrace_protocol.wire import unpack
+from headrace_worker.errand import Errand
 from headrace_worker.serving import serve
 from tests.support import byte_vocabulary
 
@@ -28,10 +36,12 @@ KILLS, HANGS = byte_vocabulary.TOKENIZER_SIZE, byte_vocabulary.TOKENIZER_SIZE + 
 PAGE_SIZE = 16
 
 
-class ModellessSteps:
+class ModellessSteps(Errand):
+    takes = (Prepare,)
+
     def __init__(self, capacity, step_ms, pull_ms=0, kv_source=None):
         self.kv_source, self.pull_ms, self.pulls = kv_source, pull_ms, []
-        self.capacity = capacity
+        self.capacity, self.errands = capacity, [self]
         self.step_ms = step_ms
         self.keys, self.generations, self.last_tokens = np.zeros((3, capacity.slots), np.int64)
         self.num_candidates = np.zeros(capacity.slots, np.int64)
@@ -43,13 +53,16 @@ class ModellessSteps:
         return bool(self.results)
 
     @property
-    def is_preparing(self):
+    def is_pending(self):
         return bool(self.prepared or self.pulls)
 
-    def prepare(self, message):
+    def open_epoch(self, ready):
+        return ready._replace(kv_source=self.kv_source)
+
+    def take(self, message):
         self.prepared.append(Prepared(message.epoch, message.ticket, ""))
 
-    def take_prepared(self):
+    def take_finished(self):
         prepared, self.prepared = self.prepared, []
         while self.pulls and self.pulls[0].end_time <= time.time():
             prepared.append(self.pulls.pop(0))

@@ -11,7 +11,7 @@ import peft
 import torch
 
 from headrace_protocol.request import Request
-from headrace_worker.adapters.feed import loader_among
+from headrace_worker.adapters.loader import AdapterLoader
 from tests.support.oracle import reference_model
 
 # Between them: ranks above and below a kernel's block, modules of one product with different
@@ -92,13 +92,17 @@ def mixed_requests(count, prompt_length, max_tokens):
     ]
 
 
+def loader_of(worker):
+    return next(each for each in worker.runner.errands if isinstance(each, AdapterLoader))
+
+
 def finish_loads(worker, *commands):
-    loader, answers = loader_among(worker.runner.feeds), []
+    loader, answers = loader_of(worker), []
     for command in commands:
         loader.take(command)
-    while loader.is_loading:
+    while loader.is_pending:
         time.sleep(0.001)
-        answers += loader.take_loaded()
+        answers += loader.take_finished()
     return answers
 
 

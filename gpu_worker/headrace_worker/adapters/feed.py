@@ -1,7 +1,5 @@
 """Keep each slot's adapter on the device, and give a step's rows theirs."""
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -34,6 +32,9 @@ class AdapterFeed(Feed):
         self._on_device = torch.tensor(self._on_host, device=device)
         self._is_stale = self._is_adapted = False
 
+    def variants(self, shapes: list[Shape]) -> list[Shape]:
+        return [each._replace(variant=self.name) for each in shapes]
+
     def shape(self, plan: Plan, needed: Shape) -> Shape:
         if plan.starts:
             before = self._on_host.copy()
@@ -42,7 +43,7 @@ class AdapterFeed(Feed):
             self._on_host[slots] = adapter_slots
             self._is_stale = not np.array_equal(before, self._on_host)
         running = np.frombuffer(plan.chunks[::4] + plan.decodes[::2], np.int32)
-        return needed._replace(is_adapted=bool((self._on_host[running] >= 0).any()))
+        return needed._replace(variant=self.name) if (self._on_host[running] >= 0).any() else needed
 
     def take(self, plan: Plan) -> None:
         if self._is_stale:
@@ -50,7 +51,7 @@ class AdapterFeed(Feed):
             self._is_stale = False
 
     def begin(self, shape: Shape) -> None:
-        self._is_adapted = shape.is_adapted
+        self._is_adapted = shape.variant == self.name
 
     def place(self, layout: Layout) -> Layout:
         slots = layout.slots
@@ -59,7 +60,3 @@ class AdapterFeed(Feed):
             slots = padded.view(self._ways, -1)[self._share]
         self._kernels.use(self._on_device[slots] if self._is_adapted else None)
         return layout
-
-
-def loader_among(feeds: Iterable[Feed]) -> AdapterLoader | None:
-    return next((each.loader for each in feeds if isinstance(each, AdapterFeed)), None)

@@ -17,15 +17,19 @@ from headrace_protocol.replica.adapters import (
     AdapterPiece,
     LoadAdapter,
 )
+from headrace_protocol.replica.plan import Ready
 from headrace_worker.adapters.catalog import fault_of
 from headrace_worker.adapters.slots import AdapterSlots, Image
+from headrace_worker.errand import Errand
 
 # The host cache is not pinned, since pinning stops launches. And a step's inputs share the copy
 # engine, so they should never find much ahead of them.
 _STAGING_BYTES = 2 * 2**20
 
 
-class AdapterLoader:
+class AdapterLoader(Errand):
+    takes = AdapterPiece, LoadAdapter
+
     def __init__(self, slots: AdapterSlots, card: AdapterCard, folders: dict[str, Path]) -> None:
         self._slots, self._card, self._folders = slots, card, folders
         device = slots.values.device  # a new thread is on GPU 0, and would open a context there
@@ -39,12 +43,13 @@ class AdapterLoader:
         self._staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=is_gpu)
 
     @property
-    def is_loading(self) -> bool:
+    def is_pending(self) -> bool:
         return bool(self._loads)
 
-    def open_epoch(self) -> None:
+    def open_epoch(self, ready: Ready) -> Ready:
         self._pieces.clear()
         self._thread.submit(self._host.clear)
+        return ready
 
     def take(self, message: AdapterPiece | LoadAdapter) -> None:
         if isinstance(message, AdapterPiece):
@@ -54,7 +59,7 @@ class AdapterLoader:
         pieces = self._pieces.pop(message.digest, [])
         self._loads.append(self._thread.submit(self._load, message, pieces, earlier_steps))
 
-    def take_loaded(self) -> list[AdapterLoaded]:
+    def take_finished(self) -> list[AdapterLoaded]:
         loaded = []
         while self._loads and self._loads[0].done():
             loaded.append(self._loads.popleft().result())

@@ -1,5 +1,6 @@
 """Follow the sequences that have controls through each plan, and finish the steps they are in."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,10 +58,8 @@ class Controller:
         self._model, self._state, self._vocabulary = model, state, vocabulary
         self._roster = Roster(capacity.slots, stages, collectors)
         self._history = History(capacity, model.device)
-        self._piece_rows = piece_rows(capacity, model.vocab_size)
-        self._sampler = Sampler(
-            model.kernels, state, self._roster, self._history, vocabulary, self._piece_rows
-        )
+        self._piece_rows = partial(piece_rows, capacity, model.vocab_size)
+        self._sampler = Sampler(model.kernels, state, self._roster, self._history, vocabulary)
 
     def take(self, plan: Plan) -> ControlledStep | None:
         """Note every plan, on the host alone. None if its step is plain."""
@@ -118,12 +117,19 @@ class Controller:
             return inputs.tokens.new_empty(0)
         with section("head"):
             logits = model.head(residual)
-        if fed.last_tokens:
-            self._add_to_host(step, fed.last_tokens.wait())
         on_device = inputs.sample_slots, inputs.sample_positions
         with section("sampling"):
-            rows = Rows(logits, hidden, *on_device, step.slots, step.positions)
-            return self._sampler.sample(rows, step.findings)
+            return self._choose(
+                step, fed, Rows(logits, hidden, *on_device, step.slots, step.positions)
+            )
+
+    def choose(
+        self, step: ControlledStep, fed: Fed, logits: Tensor, hidden: Tensor | None = None
+    ) -> Tensor:
+        """`finish`, where the logits of the rows that sample are already there."""
+        on_host = step.slots, step.positions
+        slots, positions = (upload(each.astype(np.int32), logits.device) for each in on_host)
+        return self._choose(step, fed, Rows(logits, hidden, slots, positions, *on_host))
 
     def changes_sampling(self, slots: Ints) -> NDArray[np.bool_]:
         uses: NDArray[np.bool_] = self._roster.facts["changes_sampling"][slots]
@@ -137,15 +143,17 @@ class Controller:
         hidden: Tensor | None,
         findings: Findings,
     ) -> Tensor:
-        """`feed` and `finish` at once, for decodes whose logits are already there."""
+        """`feed` and `choose` at once, for decodes."""
         step = ControlledStep(
             slots, positions, np.ones(len(slots), bool), None, [], False, findings
         )
-        if arriving := self.feed(step).last_tokens:
-            self._add_to_host(step, arriving.wait())
-        on_device = (upload(each.astype(np.int32), logits.device) for each in (slots, positions))
-        rows = Rows._make([logits, hidden, *on_device, slots, positions])
-        return self._sampler.sample(rows, findings)
+        return self.choose(step, self.feed(step), logits, hidden)
+
+    def _choose(self, step: ControlledStep, fed: Fed, rows: Rows) -> Tensor:
+        if fed.last_tokens:
+            self._add_to_host(step, fed.last_tokens.wait())
+        size = self._piece_rows(longest=int(step.positions.max()) + 1)
+        return self._sampler.sample(rows, step.findings, size)
 
     def _take_chunks(self, plan: Plan, chunks: Ints) -> list[ChunkContext]:
         """Note their tokens, which for a beam are news. Returns those that are collected."""
@@ -182,13 +190,13 @@ class Controller:
     def _collect_context(self, step: ControlledStep, residual: Residual) -> Tensor:
         """Returns every row's hidden state."""
         model, collectors = self._model, self._roster.collectors.of_context
-        hidden = model.hidden_states(residual)
+        hidden, size = model.hidden_states(residual), self._piece_rows()
 
         def logits_of(rows: slice) -> Tensor:
             return model.head(Residual(residual.total[rows]))
 
         for each in step.contexts:
-            each.collect(collectors, hidden, logits_of, self._vocabulary, self._piece_rows)
+            each.collect(collectors, hidden, logits_of, self._vocabulary, size)
         return hidden
 
     def _add_to_host(self, step: ControlledStep, last_tokens: Tensor) -> None:

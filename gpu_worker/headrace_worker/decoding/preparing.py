@@ -7,17 +7,21 @@ from headrace_protocol.replica.controls import Controls
 from headrace_protocol.replica.plan import Prepare, Prepared
 from headrace_protocol.wire import unpack
 from headrace_worker.decoding.grammars import Grammars
+from headrace_worker.errand import Errand
 
 
-class Preparations:
+class Preparations(Errand):
+    takes = (Prepare,)
+
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars
         self._waiting: list[tuple[Prepare, str, Future[Compiled] | None]] = []
 
-    def __bool__(self) -> bool:
+    @property
+    def is_pending(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, message: Prepare) -> None:
+    def take(self, message: Prepare) -> None:
         grammar = Controls.model_validate(unpack(message.controls)).grammar
         self._waiting.append((message, grammar, self._grammars.start(grammar) if grammar else None))
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from headrace_kernels.interface import Kernels
 from headrace_kernels.operands import SamplingState
 from headrace_protocol.replica.plan import TokenOutput
-from headrace_worker.copies import download, upload
+from headrace_worker.copies import download, rows_of, upload
 from headrace_worker.decoding.collector import Sampled, TokenFields, TokenReader
 from headrace_worker.decoding.history import History
 from headrace_worker.decoding.ragged import Ints
@@ -83,14 +83,13 @@ class Sampler:
         roster: Roster,
         history: History,
         vocabulary: int,
-        piece_rows: int,
     ) -> None:
         self._kernels, self._state = kernels, state
         self._roster, self._history = roster, history
-        self._vocabulary, self._piece_rows = vocabulary, piece_rows
+        self._vocabulary = vocabulary
 
-    def sample(self, rows: Rows, findings: Findings) -> Tensor:
-        size = self._piece_rows
+    def sample(self, rows: Rows, findings: Findings, size: int) -> Tensor:
+        """In pieces of `size` rows."""
         tokens = [
             self._sample_piece(rows.between(first, first + size), first, findings)
             for first in range(0, len(rows.host_slots), size)
@@ -102,15 +101,13 @@ class Sampler:
         is_staged = roster.facts["is_staged"][rows.host_slots]
         staged, scores, floors = rows.logits[:, : self._vocabulary], None, None
         if len(users := np.flatnonzero(is_staged)):
-            index = upload(users, staged.device)
-            batch = self._new_batch(rows, users, index)
+            batch = self._new_batch(rows, users)
             for stage, its_rows, settings in roster.users(roster.stages, batch.slots):
                 stage.apply(batch, its_rows, settings)
             scores, best = batch.scores, batch.scores.amax(dim=1, keepdim=True)
-            staged = rows.logits.clone()[:, : self._vocabulary]
             # These kernels also keep the stages' writes to the slots' state apart from the
             # sampling kernels, which read it before the kernel just before them has finished.
-            staged.index_copy_(0, index, _for_sampling(scores, best, staged.dtype))
+            staged = _for_sampling(rows.logits, users, scores, best)
             floors = _floors(batch, users, len(staged))
             errors = [sequence.error for sequence in batch.sequences]
             is_beam = roster.facts["is_beam"][batch.slots]
@@ -137,16 +134,16 @@ class Sampler:
         ones = np.ones(len(self._state.top_p), np.float32)
         return self._state._replace(top_p=upload(ones, self._state.top_p.device))
 
-    def _new_batch(self, rows: Rows, users: Ints, index: Tensor) -> Batch:
+    def _new_batch(self, rows: Rows, users: Ints) -> Batch:
         slots, vocabulary = rows.host_slots[users], self._vocabulary
         facts = self._roster.facts[slots]
-        logits = rows.logits.index_select(0, index)
+        logits = rows_of(rows.logits, users)
         padded = logits.new_empty(len(users), vocabulary // 16 * 16 + 16, dtype=torch.float32)
         padded[:, :vocabulary].copy_(logits[:, :vocabulary])
         if len(beams := np.flatnonzero(facts["is_beam"])):
-            at = upload(beams, logits.device)
-            log_probs = logits.index_select(0, at).log_softmax(1, dtype=torch.float32)
-            padded[:, :vocabulary].index_copy_(0, at, log_probs[:, :vocabulary])
+            totals, at = padded.new_zeros(2, len(users), 1), upload(beams, logits.device)
+            for term in totals.index_copy_(1, at, self._kernels.log_totals(rows_of(logits, beams))):
+                padded -= term
         return Batch(
             padded,
             vocabulary,
@@ -160,13 +157,18 @@ class Sampler:
         )
 
 
-def _for_sampling(scores: Tensor, best: Tensor, dtype: torch.dtype) -> Tensor:
-    """In the model's type, of which the search for a cut-off has fewer bits to find.
+def _for_sampling(logits: Tensor, users: Ints, scores: Tensor, best: Tensor) -> Tensor:
+    """`logits` with the users' `scores`, in a type of which a cut-off has fewer bits to find.
 
     The best becomes 0, so that the likely tokens lose least by rounding, whatever was added to
     them. A row that has failed gets zeros for its NaNs, since its slot still needs some token.
     """
-    return (scores - best).to(dtype).nan_to_num_(0.0, neginf=-torch.inf)
+    vocabulary = scores.shape[1]
+    shifted = logits.new_empty(len(users), logits.shape[1])[:, :vocabulary]
+    torch.sub(scores, best, out=shifted).nan_to_num_(0.0, neginf=-torch.inf)
+    if len(users) == len(logits):
+        return shifted
+    return logits.clone()[:, :vocabulary].index_copy_(0, upload(users, logits.device), shifted)
 
 
 def _floors(batch: Batch, users: Ints, rows: int) -> Tensor | None:

@@ -18,17 +18,15 @@ from headrace_protocol.replica.plan import (
     ContextOutput,
     Memory,
     Plan,
-    Prepare,
-    Prepared,
     SlotStart,
     StepResult,
 )
 from headrace_protocol.wire import unpack
 from headrace_worker.copies import download, upload
 from headrace_worker.embedding.pooling import Pooling
+from headrace_worker.errand import Errand
 from headrace_worker.models.decoder import Section
 from headrace_worker.models.text_encoder import TextEncoder
-from headrace_worker.step.feed import Feed
 from headrace_worker.step.graphs import Graphs
 from headrace_worker.step.inputs import Shape, section_starts
 from headrace_worker.step.profiling import Profiler
@@ -56,13 +54,13 @@ class _Output(NamedTuple):
 
 
 class EmbeddingRunner:
-    kv_source, pinned_bytes, is_preparing = None, 0, False
+    pinned_bytes = 0
 
     def __init__(
         self, model: TextEncoder, pooling: Pooling, capacity: Capacity, profiler: Profiler
     ) -> None:
         self.capacity = capacity
-        self.feeds: list[Feed] = []
+        self.errands: list[Errand] = []
         self._model, self._pooling, self._profiler = model, pooling, profiler
         words = _ROWS + 2 * capacity.step_tokens
         self._inputs = torch.zeros(words, dtype=torch.int32, device=model.device)
@@ -74,12 +72,6 @@ class EmbeddingRunner:
     @property
     def is_busy(self) -> bool:
         return bool(self._launched)
-
-    def prepare(self, message: Prepare) -> None:
-        raise AssertionError("a request to an encoder has no grammar")
-
-    def take_prepared(self) -> list[Prepared]:
-        return []
 
     def warm_up(self, row_counts: list[int], graphed_counts: list[int]) -> None:
         """Compile and capture, with steps that are all padding."""
@@ -113,11 +105,11 @@ class EmbeddingRunner:
         needed = Shape(len(plan.chunk_tokens), len(starts), 0, 0)
         if self._profiler.takes_next_step():
             with self._profiler.step():
-                hidden = self._step(needed, self._profiler.section)
+                [hidden] = self._step(needed, self._profiler.section)
         elif graphed := self._graphs.smallest_holding(needed):
-            hidden = self._graphs.replay(graphed)
+            [hidden] = self._graphs.replay(graphed)
         else:
-            hidden = self._step(needed)
+            [hidden] = self._step(needed)
         outputs, end = [], 0
         embeddings = _kept(self._embeddings[: len(starts)])
         for start, length, embedding in zip(starts, lengths, embeddings, strict=True):
@@ -136,7 +128,7 @@ class EmbeddingRunner:
         words[_ROWS::2], words[_ROWS + 1 :: 2] = tokens, self._model.positions(tokens, lengths)
         self._inputs[: len(words)].copy_(upload(words, self._inputs.device))
 
-    def _step(self, shape: Shape, section: Section = nullcontext) -> Tensor:
+    def _step(self, shape: Shape, section: Section = nullcontext) -> list[Tensor]:
         """Fills the embeddings, and returns the hidden states. Padding has an old step's tokens."""
         bounds = self._inputs[: shape.chunks + 1]
         languages = self._inputs[_LANGUAGES : _LANGUAGES + shape.chunks]
@@ -145,7 +137,7 @@ class EmbeddingRunner:
             hidden = self._model.hidden_states(tokens, positions, bounds, languages)
         with section("pooling"):
             self._embeddings[: shape.chunks].copy_(self._pooling(hidden, bounds))
-        return hidden
+        return [hidden]
 
 
 def _language(start: SlotStart) -> int:

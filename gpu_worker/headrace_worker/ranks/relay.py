@@ -16,6 +16,7 @@ from torch import Tensor
 
 from headrace_protocol.replica.plan import Capacity, Int32s
 from headrace_worker.ranks.sharded_decoder import ShardedDecoder
+from headrace_worker.step.feed import Feed, Staged
 
 _SENDS_AT_ONCE = 2
 
@@ -26,7 +27,9 @@ class _Tokens(NamedTuple):
     last_token: Tensor
 
 
-class Relay:
+class Relay(Feed):
+    name = "relay"
+
     def __init__(
         self,
         model: ShardedDecoder,
@@ -47,7 +50,26 @@ class Relay:
         self._sampled_at = np.zeros(capacity.slots, np.int64)  # the number of each slot's tokens
         self._count = 0
 
-    def before_step(self, rows: int, decodes: Int32s, last_token: Tensor) -> None:
+    def connect(self, last_token: Tensor) -> None:
+        """NCCL connects, and takes its memory, when a pair of ranks first talks."""
+        self._receive(1, array("i"), last_token)
+        self.end(last_token)
+        self._pass_on(1, np.zeros(1, np.int32), last_token)
+        self._finish_tokens(self._count, last_token)
+
+    def before(self, staged: Staged) -> None:
+        if staged.shape.rows:
+            self._receive(staged.shape.all_rows, staged.plan.decodes, staged.sampled)
+
+    def end(self, sampled: Tensor) -> None:
+        if not self._stages:
+            dist.broadcast(sampled, self._sampler, self._tokens)
+
+    def after(self, staged: Staged) -> None:
+        if staged.shape.rows:
+            self._pass_on(staged.shape.all_rows, staged.slots, staged.sampled)
+
+    def _receive(self, rows: int, decodes: Int32s, last_token: Tensor) -> None:
         """Wait for what this step reads, and for nothing newer. On a GPU, the stream waits."""
         if not self._stages:
             return
@@ -57,12 +79,7 @@ class Relay:
             needed = self._sampled_at[np.frombuffer(decodes, np.int32)[::2]].max()
             self._finish_tokens(int(needed), last_token)
 
-    def end_step(self, last_token: Tensor) -> None:
-        """Part of a step that samples, and of its graph."""
-        if not self._stages:
-            dist.broadcast(last_token, self._sampler, self._tokens)
-
-    def after_step(self, rows: int, sampled_slots: NDArray[np.int32], last_token: Tensor) -> None:
+    def _pass_on(self, rows: int, sampled_slots: NDArray[np.int32], last_token: Tensor) -> None:
         if not self._stages:
             return
         if not self._model.shard.is_last_stage:
@@ -74,13 +91,6 @@ class Relay:
             copy = last_token.clone()
             work = dist.broadcast(copy, self._sampler, self._tokens, async_op=True)
             self._returning.append(_Tokens(self._count, work, copy))
-
-    def rehearse(self, last_token: Tensor) -> None:
-        """NCCL connects, and takes its memory, when a pair of ranks first talks."""
-        self.before_step(1, array("i"), last_token)
-        self.end_step(last_token)
-        self.after_step(1, np.zeros(1, np.int32), last_token)
-        self._finish_tokens(self._count, last_token)
 
     def _send(self, rows: Tensor) -> None:
         """From a copy, so that the next step need not wait for the next stage."""

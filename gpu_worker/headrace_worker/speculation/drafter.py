@@ -33,10 +33,10 @@ class Drafter:
         else:
             self.draft(needed)
 
-    def draft(self, shape: Shape) -> Tensor:
+    def draft(self, shape: Shape) -> list[Tensor]:
         slots = self._slots[: shape.samples]
         self._seats.trees.add_drafts(slots, *self.proposer.propose(slots, shape.drafts))
-        return slots
+        return []
 
     def begin_step(self, sample_slots: Tensor) -> Taps:
         self._slots.fill_(-1)[: len(sample_slots)] = sample_slots

@@ -35,7 +35,7 @@ class SpeculativeRunner(Runner):
         super().__init__(*arguments)
         self._needs, proposer, self._typical_threshold = method
         self._trees = SlotTrees(self.capacity, self._model.device)
-        self._relayed = self._trees.shared
+        self._sampled = self._trees.shared
         self._walk = Walk(self.capacity, self._controller)
         self._levels: deque[list[Level]] = deque()  # of each step in flight
         sampling = self._slots.sampling
@@ -55,7 +55,7 @@ class SpeculativeRunner(Runner):
     def capture(self, shapes: list[Shape]) -> None:
         super().capture(shapes)
         if self.drafter:
-            self.drafter.capture([each for each in shapes if each.drafts and not each.is_adapted])
+            self.drafter.capture([each for each in shapes if each.drafts and not each.variant])
 
     def launch(self, plan: Plan) -> None:
         if plan.starts:
@@ -73,9 +73,10 @@ class SpeculativeRunner(Runner):
         drafter, cache = Drafter(proposer, model, seats), proposer.cache
         if cache and cache.follows_pages:
             self.movers.append(Mover(cache.tensor, capacity, model.kernels))
-        if cache and cache.fingerprint:
-            self.exchange.add_drafter(cache.tensor, cache.fingerprint)
         return drafter
+
+    def _needs_own_pass(self, step: ControlledStep) -> bool:
+        return True  # a graph would also accept drafts
 
     def _before_step(self, plan: Plan) -> None:
         if self.drafter:
@@ -85,8 +86,8 @@ class SpeculativeRunner(Runner):
         if samples and plan.drafts and self.drafter:
             with section("drafting"):
                 self.drafter.launch(Shape.of_decodes(samples, plan.drafts))
-        if samples and self._relay:
-            self._relay.end_step(self._relayed)
+        if samples:
+            self._end()
 
     def _result(self, launched: Launched, memory: Memory) -> StepResult:
         result, levels = super()._result(launched, memory), self._levels.popleft()
@@ -111,7 +112,7 @@ class SpeculativeRunner(Runner):
 
     def _step(
         self, shape: Shape, inputs: Inputs[Tensor], section: Section, step: ControlledStep | None
-    ) -> Tensor:
+    ) -> list[Tensor]:
         step = self._walk.placed(step) if step else None
         self._slots.sampling.last_token[: self.capacity.slots] = self._trees.tokens[:-1, 0]
         if shape.decodes and not self._needs.is_chain:
@@ -119,7 +120,7 @@ class SpeculativeRunner(Runner):
             self._compact(torch.where(is_decode, inputs.sample_slots, -1))
         taps = self.drafter.begin_step(inputs.sample_slots) if self.drafter else {}
         run = self._check_trees if shape.drafts else self._sample_once
-        return run(step, inputs, shape, taps, section)
+        return [run(step, inputs, shape, taps, section)]
 
     def _compact(self, slots: Tensor) -> None:
         """Move the KV of the drafts that were last accepted to their positions.

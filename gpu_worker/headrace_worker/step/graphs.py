@@ -1,6 +1,7 @@
 """CUDA graphs of whole steps. All are captured at start, so their number is fixed."""
 
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -27,12 +28,7 @@ def graph_shapes(capacity: Capacity, layer_weights: int) -> list[Shape]:
         Shape(rows, _MAX_MIXED_CHUNKS, min(rows, samples), min(rows, samples))
         for rows in _sizes(16, most)
     ]
-    return with_adapted(decoding + mixed, capacity)
-
-
-def with_adapted(shapes: list[Shape], capacity: Capacity) -> list[Shape]:
-    """Steps with adapters have shapes of their own, so that the others pay nothing for them."""
-    return shapes + [each._replace(is_adapted=True) for each in shapes if capacity.adapter_slots]
+    return decoding + mixed
 
 
 def _sizes(size: int, most: int) -> Iterator[int]:
@@ -44,25 +40,40 @@ def _sizes(size: int, most: int) -> Iterator[int]:
 
 
 class Graphs:
-    def __init__(self, shapes: list[Shape], step: Callable[[Shape], Tensor]) -> None:
+    def __init__(self, shapes: list[Shape], step: Callable[[Shape], list[Tensor]]) -> None:
         """`step` must read its inputs from fixed buffers, and be ready to run each shape."""
         self._shapes = shapes
-        self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._captured: dict[Shape, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
         pool = torch.cuda.graph_pool_handle() if shapes else None
         for shape in sorted(shapes, key=lambda each: -each.all_rows):  # later ones reuse memory
             graph = torch.cuda.CUDAGraph()
             # NCCL has a thread that asks after its events, which must not spoil a capture.
             graph.capture_begin(pool, capture_error_mode="thread_local")
-            tokens = step(shape)
+            outputs = step(shape)
             graph.capture_end()
-            self._captured[shape] = graph, tokens
+            self._captured[shape] = graph, list(map(_unowned, outputs))
+            del outputs
 
     def smallest_holding(self, needed: Shape) -> Shape | None:
         return next(
             (each for each in self._shapes if each.rows >= needed.rows and each.holds(needed)), None
         )
 
-    def replay(self, shape: Shape) -> Tensor:
-        graph, tokens = self._captured[shape]
+    def replay(self, shape: Shape) -> list[Tensor]:
+        """What `step` returned. The next replay of any shape may overwrite it."""
+        graph, outputs = self._captured[shape]
         graph.replay()
-        return tokens
+        return outputs
+
+
+def _unowned(tensor: Tensor) -> Tensor:
+    """The same memory, which stays in the graphs' pool. Owned, all their logits take gigabytes."""
+    if not tensor.numel():
+        return tensor
+    storage = tensor.untyped_storage()
+    described = {"shape": (storage.nbytes(),), "typestr": "|u1", "version": 2}
+    described["data"] = storage.data_ptr(), False
+    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=described))
+    return memory.view(tensor.dtype).as_strided(
+        tensor.shape, tensor.stride(), tensor.storage_offset()
+    )

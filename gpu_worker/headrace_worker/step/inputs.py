@@ -2,6 +2,7 @@
 
 from array import array
 from itertools import accumulate
+from operator import ge
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,7 +25,7 @@ class Shape(NamedTuple):
     decodes: int
     samples: int
     drafts: int = 0  # each row is the root of a tree with so many more
-    is_adapted: bool = False  # some row has an adapter
+    variant: str = ""  # the name of a feed that launches more in it
 
     @classmethod
     def of(cls, plan: Plan) -> "Shape":
@@ -43,14 +44,14 @@ class Shape(NamedTuple):
         return self.rows * (1 + self.drafts)
 
     def holds(self, other: "Shape") -> bool:
-        is_as_large = all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
-        return is_as_large and (self.drafts, self.is_adapted) == (other.drafts, other.is_adapted)
+        is_as_large = all(map(ge, self[:4], other[:4]))
+        return is_as_large and (self.drafts, self.variant) == (other.drafts, other.variant)
 
 
 class Inputs(NamedTuple, Generic[Words]):
     """See `Layout` for the sections that it shares."""
 
-    tokens: Words  # -1 for a decode, whose token is already on the device
+    tokens: Words  # -1 for a decode whose token is already on the device
     slots: Words
     positions: Words
     chunk_rows: Words
@@ -87,14 +88,21 @@ def divide(buffer: Words, shape: Shape, kv_heads: int) -> Inputs[Words]:
 
 
 def fill(inputs: Inputs[NDArray[np.int32]], plan: Plan, kv_heads: int) -> NDArray[np.int32]:
-    """Write every section. Returns the slots that will sample, in the order of their tokens."""
-    slots, positions = np.frombuffer(plan.decodes, np.int32).reshape(-1, 2).T
-    first, end = len(plan.chunk_tokens), len(plan.chunk_tokens) + len(slots)
-    sampled = np.arange(first, end)
+    """Write every section. Returns the slots that will sample, in the order of their tokens.
+
+    In a shape with no chunks, each of the plan's has one token, and is staged as a decode.
+    """
+    decodes, given = np.frombuffer(plan.decodes, np.int32).reshape(-1, 2), len(plan.chunk_tokens)
+    first, end = given if len(inputs.chunk_slots) else 0, given + len(decodes)
+    if first < given:
+        chunks = np.frombuffer(plan.chunks, np.int32).reshape(-1, 4)
+        decodes = np.concatenate([chunks[:, :2], decodes])
+    (slots, positions), sampled = decodes.T, np.arange(first, end)
     inputs.chunk_rows[:], inputs.chunk_slots[:], inputs.chunk_ends[:] = first, 0, 0
-    if plan.chunks:
+    if first:
         sampled = np.concatenate([_fill_chunks(inputs, plan), sampled])
-    inputs.tokens[first:end], inputs.tokens[end:] = -1, 0
+    inputs.tokens[:given] = np.frombuffer(plan.chunk_tokens, np.int32)
+    inputs.tokens[given:end], inputs.tokens[end:] = -1, 0
     inputs.slots[first:end], inputs.slots[end:] = slots, -1
     inputs.positions[first:end], inputs.positions[end:] = positions, 0
     split_decodes(inputs.decode_parts, first, slots, positions + 1, kv_heads)
@@ -103,7 +111,7 @@ def fill(inputs: Inputs[NDArray[np.int32]], plan: Plan, kv_heads: int) -> NDArra
     count = len(sampled)
     inputs.sample_rows[:count], inputs.sample_rows[count:] = sampled, 0
     inputs.sample_slots[:count], inputs.sample_slots[count:] = sampling_slots, -1
-    inputs.sample_positions[:count] = inputs.positions[sampled]
+    inputs.sample_positions[:count], inputs.sample_positions[count:] = inputs.positions[sampled], 0
     return sampling_slots
 
 
@@ -123,7 +131,6 @@ def _fill_chunks(inputs: Inputs[NDArray[np.int32]], plan: Plan) -> NDArray[np.in
     slots, starts, lengths, ends_prompt = np.frombuffer(plan.chunks, np.int32).reshape(-1, 4).T
     rows, count = len(plan.chunk_tokens), len(slots)
     end_rows: NDArray[np.int64] = np.cumsum(lengths)
-    inputs.tokens[:rows] = np.frombuffer(plan.chunk_tokens, np.int32)
     inputs.slots[:rows] = np.repeat(slots, lengths)
     inputs.positions[:rows] = np.arange(rows) + np.repeat(starts + lengths - end_rows, lengths)
     inputs.chunk_rows[:count] = end_rows - lengths

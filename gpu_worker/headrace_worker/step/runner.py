@@ -17,26 +17,21 @@ from headrace_protocol.replica.plan import (
     Capacity,
     Memory,
     Plan,
-    Prepare,
-    Prepared,
     StepResult,
 )
-from headrace_protocol.replica.transfers import KvSource, Pulled
 from headrace_worker.copies import upload
 from headrace_worker.decoding.collector import Collectors
 from headrace_worker.decoding.controller import ControlledStep, Controller
-from headrace_worker.decoding.preparing import Preparations
 from headrace_worker.decoding.stage import Stage
+from headrace_worker.errand import Errand
 from headrace_worker.models.decoder import Decoder, Section
-from headrace_worker.ranks.relay import Relay
-from headrace_worker.step.feed import Feed, Report
+from headrace_worker.step.feed import Feed, Report, Staged
 from headrace_worker.step.graphs import Graphs
 from headrace_worker.step.inputs import EMPTY_PLAN, Inputs, Shape, divide, fill, words_for
 from headrace_worker.step.moves import Mover
 from headrace_worker.step.profiling import Profiler
 from headrace_worker.step.slots import Slots
 from headrace_worker.step.timeline import CpuSpan, GpuSpan, Span
-from headrace_worker.transfer.exchange import Exchange
 
 
 class _Lane(NamedTuple):
@@ -67,10 +62,8 @@ class Runner:
         profiler: Profiler,
         stages: list[Stage[Any]],
         collectors: Collectors,
-        preparations: Preparations,
-        exchange: Exchange,
         feeds: list[Feed],
-        relay: Relay | None = None,  # to the other ranks, if there are any
+        errands: list[Errand],
     ) -> None:
         self.capacity = capacity
         self._model = model
@@ -84,11 +77,8 @@ class Runner:
         self._controller = Controller(
             model, capacity, self._slots.sampling, num_real_tokens, stages, collectors
         )
-        self._preparations = preparations
-        self._relay = relay
-        self._relayed = self._slots.sampling.last_token  # what the rank that samples tells them
-        self.exchange = exchange
-        self.feeds = feeds
+        self._sampled = self._slots.sampling.last_token
+        self.feeds, self.errands = feeds, errands
         self.movers = [Mover(cache, capacity, model.kernels)]  # of each cache with these pages
         self.largest = Shape(
             capacity.step_tokens, MAX_CHUNKS_PER_PLAN, capacity.slots, capacity.slots
@@ -107,22 +97,8 @@ class Runner:
         return own + sum(each.pinned_bytes for each in self.movers)
 
     @property
-    def kv_source(self) -> KvSource | None:
-        return self.exchange.source
-
-    @property
     def is_busy(self) -> bool:
         return bool(self._launched)
-
-    @property
-    def is_preparing(self) -> bool:
-        return bool(self._preparations) or self.exchange.is_pulling
-
-    def prepare(self, message: Prepare) -> None:
-        self._preparations.add(message)
-
-    def take_prepared(self) -> list[Prepared | Pulled]:
-        return [*self._preparations.take_finished(), *self.exchange.take_pulled()]
 
     def rehearse(self, shape: Shape) -> None:
         """Run a GPU step that is all padding: it compiles and allocates, and changes nothing."""
@@ -144,18 +120,21 @@ class Runner:
             needed = feed.shape(plan, needed)
         is_profiled = needed.rows > 0 and self._profiler.takes_next_step()
         controlled = self._controller.take(plan)
-        is_eager = is_profiled or controlled or any(each.bars_graphs(plan) for each in self.feeds)
+        is_eager = is_profiled or (controlled and self._needs_own_pass(controlled))
+        is_eager = is_eager or any(each.bars_graphs(plan) for each in self.feeds)
         graphed = None if is_eager else self._graphs.smallest_holding(needed)
         shape = graphed or needed
-        staged = divide(lane.inputs.numpy(), shape, self._kv_heads)
-        slots = fill(staged, plan, self._kv_heads)
+        inputs = divide(lane.inputs.numpy(), shape, self._kv_heads)
+        slots = fill(inputs, plan, self._kv_heads)
+        if graphed and controlled:  # the graph is only to make the logits
+            inputs.sample_slots[:] = -1
         changes = self._slots.take_changes(plan)
 
-        relay = self._relay if needed.rows else None
-        if relay:
-            relay.before_step(shape.all_rows, plan.decodes, self._relayed)
+        staged = Staged(plan, shape, slots, self._sampled)
+        for feed in self.feeds:
+            feed.before(staged)
         lane.span.begin()
-        self._upload(lane.inputs, len(lane.inputs) - len(staged.rest), changes)
+        self._upload(lane.inputs, len(lane.inputs) - len(inputs.rest), changes)
         self._move_pages(plan)
         for feed in self.feeds:
             feed.take(plan)
@@ -164,14 +143,13 @@ class Runner:
             section = self._profiler.section if is_profiled else nullcontext
             with self._profiler.step() if is_profiled else nullcontext():
                 if graphed:
-                    tokens = self._graphs.replay(shape)
+                    tokens = self._replay(shape, controlled)
                 else:
-                    tokens = self._run(shape, section, controlled)
+                    tokens, *_ = self._run(shape, section, controlled)
                 lane.tokens[: len(tokens)].copy_(tokens, non_blocking=True)
                 self._after_step(plan, len(slots), section)
-        self.exchange.end_step()
-        if relay:
-            relay.after_step(shape.all_rows, slots, self._relayed)
+        for feed in self.feeds:
+            feed.after(staged)
         reports = {each.name: read for each in self.feeds if (read := each.report(plan))}
         lane.span.end()
         generations = self._slots.generations[slots]
@@ -182,6 +160,10 @@ class Runner:
         if not self._launched or not self._launched[0].lane.span.is_over():
             return None
         return self._result(self._launched.popleft(), memory)
+
+    def _needs_own_pass(self, step: ControlledStep) -> bool:
+        """Rather than a graph's logits."""
+        return step.position_ids is not None or step.reads_hidden
 
     def _before_step(self, plan: Plan) -> None:
         """Once its slots and pages are in place."""
@@ -211,17 +193,11 @@ class Runner:
         )
 
     def _move_pages(self, plan: Plan) -> None:
-        if plan.step == 0:  # the last epoch may have left onloads and pulls running
-            for mover in self.movers:
+        for mover in self.movers:
+            if plan.step == 0:  # the last epoch may have left onloads running
                 mover.settle()
-            self.exchange.settle()
-        if plan.transfers:
-            self.exchange.withdraw(plan.transfers)
-        if plan.moves:
-            for mover in self.movers:
+            if plan.moves:
                 mover.move(plan.step, plan.moves)
-        if plan.transfers:
-            self.exchange.begin_step(plan.epoch, plan.transfers)
 
     def _upload(self, staged: Tensor, end: int, changes: NDArray[np.int32]) -> None:
         """Copy the inputs, which reach `end`, to the device, and with them the slots' changes."""
@@ -233,45 +209,60 @@ class Runner:
         elif changes.size:
             self._slots.apply(upload(changes, self._inputs.device))
 
+    def _replay(self, shape: Shape, step: ControlledStep | None) -> Tensor:
+        if not step:
+            return self._graphs.replay(shape)[0]
+        fed = self._controller.feed(step)
+        tokens, *logits = self._graphs.replay(shape)
+        if logits:  # which only the ranks with a head have
+            tokens = self._controller.choose(step, fed, logits[0][: len(step.slots)])
+        self._end()
+        return tokens
+
     def _run(
         self, shape: Shape, section: Section = nullcontext, controlled: ControlledStep | None = None
-    ) -> Tensor:
+    ) -> list[Tensor]:
         for feed in self.feeds:
             feed.begin(shape)
         return self._step(shape, divide(self._inputs, shape, self._kv_heads), section, controlled)
 
     def _step(
         self, shape: Shape, inputs: Inputs[Tensor], section: Section, step: ControlledStep | None
-    ) -> Tensor:
-        """The whole step, from the staged inputs to the sampled tokens, on the device."""
+    ) -> list[Tensor]:
+        """From the staged inputs to the sampled tokens, and of a plain step any logits."""
         if step:
-            tokens = self._controlled_step(shape, inputs, section, step)
+            outputs = [self._controlled_step(shape, inputs, section, step)]
         else:
-            tokens = self._plain_step(shape, inputs, section)
-        if self._relay and shape.samples:
-            self._relay.end_step(self._relayed)
-        return tokens
+            outputs = self._plain_step(shape, inputs, section)
+        if shape.samples:
+            self._end()
+        return outputs
 
-    def _plain_step(self, shape: Shape, inputs: Inputs[Tensor], section: Section) -> Tensor:
+    def _plain_step(self, shape: Shape, inputs: Inputs[Tensor], section: Section) -> list[Tensor]:
         kernels, state = self._model.kernels, self._slots.sampling
         embedded, attends = self._enter(inputs, None, section)
         wanted = inputs.sample_rows if shape.chunks else None
         logits = self._model.logits(embedded, attends, self._caches, wanted, section)
         if logits is None:
-            return inputs.tokens.new_empty(0)
+            return [inputs.tokens.new_empty(0)]
         real = logits[:, : self._num_real_tokens]
         with section("sampling"):
-            return kernels.sample(real, inputs.sample_slots, inputs.sample_positions, state)
+            tokens = kernels.sample(real, inputs.sample_slots, inputs.sample_positions, state)
+        return [tokens, logits]
 
     def _controlled_step(
         self, shape: Shape, inputs: Inputs[Tensor], section: Section, step: ControlledStep
     ) -> Tensor:
-        """With stages and collectors. It has no graph, and so no padding."""
+        """With stages and collectors, outside a graph, and so with no padding."""
         fed = self._controller.feed(step)
         embedded, attends = self._enter(inputs, fed.position_ids, section)
         wanted = inputs.sample_rows if shape.chunks and not step.reads_hidden else None
         residual = self._model.stream(embedded, attends, self._caches, wanted, section)
         return self._controller.finish(step, fed, residual, inputs, section)
+
+    def _end(self) -> None:
+        for feed in self.feeds:
+            feed.end(self._sampled)
 
     def _enter(
         self, inputs: Inputs[Tensor], position_ids: Tensor | None, section: Section
@@ -291,7 +282,7 @@ class Runner:
         embedded, layout = self._embed(inputs.tokens, layout, section)
         layouts = [layout, *(layout._replace(page_table=table) for table in other_tables)]
         attends = [self._model.kernels.attention(each, self._flash) for each in layouts]
-        return embedded, self.exchange.watching(self._wrap(attends, layout))
+        return embedded, self._wrap(attends, layout)
 
     def _embed(self, tokens: Tensor, layout: Layout, section: Section) -> tuple[Tensor, Layout]:
         with section("embedding"):

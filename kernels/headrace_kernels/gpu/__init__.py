@@ -17,6 +17,7 @@ from headrace_kernels.gpu.linear import (
     norm_linear,
     prepare,
 )
+from headrace_kernels.gpu.log_totals import log_totals
 from headrace_kernels.gpu.norm import normed
 from headrace_kernels.gpu.packed_products import multiply_each
 from headrace_kernels.gpu.pages import gather_pages, scatter_pages
@@ -37,6 +38,7 @@ __all__ = [
     "find_cutoffs",
     "find_repeats",
     "gather_pages",
+    "log_totals",
     "mix_experts",
     "move_cells",
     "multiply",

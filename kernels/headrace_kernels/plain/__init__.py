@@ -21,7 +21,7 @@ from headrace_kernels.plain.pages import gather_pages, scatter_pages
 from headrace_kernels.plain.recurrence import convolve, scan
 from headrace_kernels.plain.repeats import find_repeats
 from headrace_kernels.plain.row_attention import row_attention
-from headrace_kernels.plain.sampling import find_cutoffs, sample
+from headrace_kernels.plain.sampling import find_cutoffs, log_totals, sample
 from headrace_kernels.plain.tree_attention import tree_attention
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "find_cutoffs",
     "find_repeats",
     "gather_pages",
+    "log_totals",
     "mix_experts",
     "move_cells",
     "multiply",

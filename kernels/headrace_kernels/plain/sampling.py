@@ -36,6 +36,11 @@ def find_cutoffs(logits: Tensor, slots: Tensor, state: SamplingState) -> Tensor:
     return torch.where(temperature[:, 0] > 0, lowest, -torch.inf)
 
 
+def log_totals(logits: Tensor) -> Tensor:
+    best = logits.log_softmax(dim=1, dtype=torch.float32).amax(dim=1, keepdim=True)
+    return torch.stack([logits.amax(dim=1, keepdim=True).float(), -best])
+
+
 def _keep_top(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Top-k, then top-p of what it leaves. A tie with the last token kept is kept too."""
     if not ((top_k > 0) | (top_p < 1)).any():

@@ -8,7 +8,6 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from headrace_protocol.replica.plan import MAX_CHUNKS_PER_PLAN, MAX_RESULT_BYTES, Capacity
-from headrace_protocol.replica.transfers import Transfers
 from headrace_scheduler.core.budget import Budget
 from headrace_scheduler.core.decodes import Decodes
 from headrace_scheduler.core.kv.cache import KvCache
@@ -45,7 +44,7 @@ class Batch:
         self.decodes = Decodes(capacity.slots)
         self.offers = Offers(capacity, cache, epoch, policy.kv_hold_s)
         self.pulls = Pulls(cache, capacity.page_size)
-        self.resources = all_resources(capacity, policy)
+        self.resources = all_resources(capacity, policy, self)
         self.is_closed = False  # none starts until all have left
         self.num_paused = self.total_pauses = 0
         self._capacity = capacity
@@ -68,11 +67,6 @@ class Batch:
     def set_time(self, now: float) -> None:
         self.offers.set_time(now)
         self.pulls.set_time(now)
-
-    def take_transfers(self) -> Transfers | None:
-        """What the next plan is to say of offers and pulls."""
-        transfers = Transfers(*self.offers.take_news(), self.pulls.take_begun())
-        return transfers if any(transfers) else None
 
     def running(self) -> list[Sequence]:
         return [*self.in_generation.values(), *self.in_context]
@@ -142,6 +136,12 @@ class Batch:
         """Begin to pull the KV that it was offered, if there is room. It needs no slot for that."""
         if not (sequence.source or self.pulls.holder(sequence)) and (match := self._fit(sequence)):
             self.pulls.begin(sequence, self._tokens_to_start(sequence), match)
+
+    def pull_ahead(self, sequence: Sequence) -> None:
+        """Pull for a sequence that is expected, while another replica still reads its prompt."""
+        if sequence.max_length <= self._capacity.max_seq_len and not self.waiting:
+            sequence.chain = Chain(sequence.request, sequence.tokens, self._capacity.page_size)
+            self.pull(sequence)
 
     def is_ready(self, sequence: Sequence, step: Step) -> bool:
         """Others overtake a waiting sequence that is not."""

@@ -1,4 +1,4 @@
-"""What a sequence may need besides a slot and KV pages."""
+"""What a sequence or a step may need besides slots and KV pages."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 
 
 class Resource:
-    """It is asked only about the sequences that it concerns, and talks through `Step.inputs`."""
+    """It is asked only about the sequences that it concerns, and talks through the plan."""
 
     def concerns(self, sequence: "Sequence") -> bool:
         """Once, as it arrives. Raises a HeadraceError if it can never be served."""
-        raise NotImplementedError
+        return False
 
     def is_ready(self, sequence: "Sequence", step: "Step") -> bool:
         """For one that is next in line. Others overtake it meanwhile, so this may begin a load."""
@@ -45,8 +45,14 @@ class Resource:
     def release(self, sequence: "Sequence") -> None:
         """It is about to lose its slot. Plans in flight may still use what it had."""
 
+    def end_plan(self, step: "Step") -> None:
+        """Every step, once it has its rows. It is dropped if it is then still empty."""
+
     def take_result(self, step: "Step", result: StepResult) -> None:
         """Of every step, before its tokens are taken."""
+
+    def end_result(self, step: "Step", result: StepResult) -> None:
+        """Once they have been."""
 
     def stats(self) -> dict[str, object]:
         """Fields of IterationStats. Any thread may ask."""

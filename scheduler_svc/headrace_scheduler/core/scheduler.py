@@ -6,16 +6,12 @@ from headrace_protocol.errors import InvalidRequestError
 from headrace_protocol.replica.plan import Capacity, Plan, StepResult, TokenOutput
 from headrace_protocol.response import FinishReason
 from headrace_scheduler.core.batch import Batch
-from headrace_scheduler.core.beams import BeamSearch
 from headrace_scheduler.core.budget import Budget
-from headrace_scheduler.core.draft_pacer import DraftPacer
 from headrace_scheduler.core.filling import Filler
 from headrace_scheduler.core.kv.cache import KvCache
-from headrace_scheduler.core.kv.prefix import Chain
 from headrace_scheduler.core.kv.states import StateCache
 from headrace_scheduler.core.lazy_heap import LazyHeap
 from headrace_scheduler.core.policy import Policy
-from headrace_scheduler.core.searches import Searches
 from headrace_scheduler.core.sequence import Sequence
 from headrace_scheduler.core.step import Step
 
@@ -36,31 +32,25 @@ class Scheduler:
         self._deadlines: LazyHeap[Sequence] = LazyHeap(
             lambda each: None if each.finish_reason else each.deadline
         )
-        self._searches = Searches(self.batch, self._enter)
         self._filler = Filler(capacity, policy, self.batch, self.cache, self.budget)
-        self._pacer = DraftPacer(capacity, policy.adaptive_drafts)
         self._in_flight: deque[Step] = deque()
         self._last_step_ms = _RUN_AHEAD_MS
 
     def add(self, sequence: Sequence) -> None:
         self._check(sequence)
         self.budget.note_arrival(sequence.priority, self._now)
-        self._enter(sequence)
+        self.enter(sequence)
 
-    def add_search(self, search: BeamSearch) -> None:
-        self.add(search.first)
-        self._searches.of_beam[search.first] = search
-
-    def pull_ahead(self, sequence: Sequence) -> None:
-        """Pull for a sequence that is expected, while another replica still reads its prompt."""
-        if sequence.max_length <= self.capacity.max_seq_len and not self.batch.waiting:
-            sequence.chain = Chain(sequence.request, sequence.tokens, self.capacity.page_size)
-            self.batch.pull(sequence)
+    def enter(self, sequence: Sequence) -> None:
+        """`add`, for a further sequence of a request that has been added."""
+        self.batch.add(sequence)
+        if sequence.deadline is not None:
+            self._deadlines.push(sequence)
 
     def end(self, sequence: Sequence, reason: FinishReason) -> None:
-        """Stop a sequence early, at any stage; a beam, with its search. Twice does nothing."""
-        if search := self._searches.of_beam.get(sequence):
-            self._searches.give_up(search, reason)
+        """Stop a sequence early, at any stage, and any group with it. Twice does nothing."""
+        if sequence.group:
+            sequence.group.end(reason)
         elif sequence.finish_reason is None:
             sequence.finish_reason = reason
             self._retire(sequence)
@@ -94,17 +84,12 @@ class Scheduler:
             return None
         step = Step(self._epoch, self.cache.pool.step, self._now)
         self._filler.fill(step, ahead)
-        transfers = self.batch.take_transfers()
-        if not (step.num_tokens or transfers or step.inputs):
+        for resource in self.batch.resources:
+            resource.end_plan(step)
+        if not (step.num_tokens or step.inputs or step.has_news):
             return None
         new_pages, moves = self.cache.end_plan()
-        step.plan = step.plan._replace(
-            new_pages=new_pages,
-            moves=moves,
-            transfers=transfers,
-            drafts=self._pacer.choose(step),
-            inputs=step.inputs or None,
-        )
+        step.plan = step.plan._replace(new_pages=new_pages, moves=moves, inputs=step.inputs or None)
         self._in_flight.append(step)
         return step.plan
 
@@ -118,7 +103,6 @@ class Scheduler:
             resource.take_result(step, result)
         advanced = self._take_context(step, result) if result.context else []
         in_generation, outputs = self.batch.in_generation, {e.sample: e for e in result.outputs}
-        drafted = self._take_drafts(step, result)
         for sample, (slot, generation, token) in enumerate(
             zip(result.slots, result.generations, result.tokens, strict=True)
         ):
@@ -128,7 +112,7 @@ class Scheduler:
                 if sequence is None:
                     continue  # it ended, or was paused, after this step was planned
             if outputs and (output := outputs.get(sample)):
-                if output.error or sequence in self._searches.of_beam:
+                if output.error or sequence.group:
                     advanced += self._take_report(step, sequence, output)
                     continue
                 sequence.outputs.append(output)
@@ -137,11 +121,8 @@ class Scheduler:
             step.num_generated += 1
             if sequence.finish_reason or sequence.has_left:
                 self._retire(sequence)
-        for sequence, length in drafted:  # those accepted after its end do not count
-            gained = max(len(sequence.tokens) - length - 1, 0)
-            sequence.num_accepted_drafts += gained
-            step.num_accepted += gained
-        self._pacer.note_step(step, result.busy_ms)
+        for resource in self.batch.resources:
+            resource.end_result(step, result)
         return step, advanced
 
     def _take_context(self, step: Step, result: StepResult) -> list[Sequence]:
@@ -155,32 +136,15 @@ class Scheduler:
                     ended.append(sequence)
         return ended
 
-    def _take_drafts(self, step: Step, result: StepResult) -> list[tuple[Sequence, int]]:
-        """Returns the sequences that had any, with their lengths before the step."""
-        drafted = []
-        for slot, generation, checked, accepted in result.drafts:
-            sequence = self.batch.in_generation.get(slot)
-            if sequence and sequence.generation == generation:
-                step.num_drafts += checked
-                sequence.num_drafts += checked
-                self.batch.decodes.skip(slot, accepted)
-                drafted.append((sequence, len(sequence.tokens)))
-        return drafted
-
     def _take_report(self, step: Step, sequence: Sequence, output: TokenOutput) -> list[Sequence]:
-        """A failure, or a beam's candidates. Returns its request's first, if that changed."""
-        if not output.error:
-            return self._searches.take_report(step, sequence, output, self._now)
-        search = self._searches.of_beam.get(sequence)
-        first = search.first if search else sequence
+        """A failure, or what a group goes on by. Returns its request's first, if that changed."""
+        group = sequence.group
+        if group and not output.error:
+            return [group.first] if group.take_output(step, sequence, output, self._now) else []
+        first = group.first if group else sequence
         first.error = output.error
         self.end(sequence, "cancelled")
         return [first]
-
-    def _enter(self, sequence: Sequence) -> None:
-        self.batch.add(sequence)
-        if sequence.deadline is not None:
-            self._deadlines.push(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
         self.batch.remove(sequence)

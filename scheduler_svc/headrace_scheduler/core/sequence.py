@@ -9,6 +9,7 @@ from headrace_protocol.replica.plan import ContextOutput, TokenOutput
 from headrace_protocol.replica.transfers import Offer, Pulled
 from headrace_protocol.response import FinishReason
 from headrace_protocol.retention import Retention
+from headrace_scheduler.core.group import Group
 from headrace_scheduler.core.kv.counts import PageCounts
 from headrace_scheduler.core.kv.page import Page
 from headrace_scheduler.core.kv.prefix import Chain
@@ -32,6 +33,7 @@ class Sequence:
     encoder_output: bytes = b""  # until taken
     source: "Sequence | None" = None  # it forks from this one, after this many tokens:
     fork_length: int = 0
+    group: Group | None = None
     slots: int = 1  # more, while it keeps slots for the beams that will fork from it
     score: float = 0  # of a beam
     has_reported: bool = False  # a beam that waits for the others of its step

@@ -11,6 +11,7 @@ class Step:
     def __init__(self, epoch: int, number: int, now: float) -> None:
         self.plan = Plan(epoch, number, [], array("i"), array("i"), array("i"), array("i"))
         self.inputs: dict[str, Any] = {}  # for the worker's feeds, by their names
+        self.has_news = False  # for the worker, even if it has no rows and no inputs
         self.planned_at = now
         self.started: list[Sequence] = []  # the first of each request, the first time
         self.paused: set[Sequence] = set()

@@ -48,7 +48,7 @@ class Handovers:
     def pull_ahead(self, body: bytes, offer: bytes) -> None:
         request = AdmittedRequest.model_validate(unpack(body))
         expected = Sequence("", request, request.prompt, offer=Offer.from_fields(unpack(offer)))
-        self._core.pull_ahead(expected)
+        self._core.batch.pull_ahead(expected)
 
     def note_start(self, lease: Lease) -> None:
         if lease.claim.offer:

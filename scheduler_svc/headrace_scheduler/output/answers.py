@@ -7,6 +7,7 @@ from headrace_protocol.admitted import AdmittedRequest
 from headrace_protocol.replica.plan import TokenOutput
 from headrace_scheduler.core.beams import BeamSearch
 from headrace_scheduler.core.scheduler import Scheduler
+from headrace_scheduler.core.searches import add_search
 from headrace_scheduler.core.sequence import Sequence
 from headrace_scheduler.output.context_phase import give_first_token
 from headrace_scheduler.output.text import Vocabulary
@@ -124,7 +125,7 @@ class Beams:
         return self._search.num_tokens
 
     def join(self, core: Scheduler) -> None:
-        core.add_search(self._search)
+        add_search(core, self._search)
 
     def sequences(self) -> list[Sequence]:
         return self._search.beams or [self.first]

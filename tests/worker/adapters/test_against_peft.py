@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from headrace_kernels import plain
+from headrace_protocol.replica.adapters import ADAPTERS
 from headrace_protocol.request import Request
 from headrace_worker.step.graphs import Graphs
 from tests.support.adapted_engine import finished_with_adapters
@@ -108,5 +109,5 @@ def test_padded_graphs_on_a_mock_gpu(tmp_path):
     ):
         sequences = finished_with_adapters(worker, requests)
 
-    assert {call.args[1].is_adapted for call in replay.call_args_list} == {False, True}
+    assert {call.args[1].variant for call in replay.call_args_list} == {"", ADAPTERS}
     assert_as_peft(model, adapters, requests, sequences)

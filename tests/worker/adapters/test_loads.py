@@ -15,8 +15,7 @@ from headrace_protocol.peft_folder import WEIGHTS, read_peft_folder
 from headrace_protocol.replica.adapters import HOST_ONLY, AdapterPiece, LoadAdapter
 from headrace_protocol.settings.adapters import AdapterSettings
 from headrace_worker.adapters import loader
-from headrace_worker.adapters.feed import loader_among
-from tests.support.peft_adapters import finish_loads
+from tests.support.peft_adapters import finish_loads, loader_of
 from tests.support.plans import Driver
 from tests.support.speculation import loaded
 
@@ -105,7 +104,7 @@ def test_pieces_fill_a_slot_as_the_folder_does(tiny_model, adapters):
 
 def test_steps_run_while_a_load_is_stuck(tiny_model, adapters):
     worker, may_read = loaded(tiny_model, lora_dir=adapters), threading.Event()
-    loads = loader_among(worker.runner.feeds)
+    loads = loader_of(worker)
 
     def read_slowly(folder):
         may_read.wait(60)
@@ -114,6 +113,6 @@ def test_steps_run_while_a_load_is_stuck(tiny_model, adapters):
     with patch.object(loader, "read_peft_folder", read_slowly):
         loads.take(LoadAdapter(0, worker.card.adapters.named["whole"].digest, 0, []))
         assert Driver(worker.runner).run([(0, 0, 0)], [(0, 0, [5, 6])]).tokens
-        assert not loads.take_loaded()
+        assert not loads.take_finished()
         may_read.set()
         assert [each.error for each in finish_loads(worker)] == [""]

@@ -33,6 +33,10 @@ SCHEMA = {
 }
 
 
+def preparations(runner):
+    return next(each for each in runner.errands if Prepare in each.takes)
+
+
 def ids(text):
     return TOKENIZER.encode(text, add_special_tokens=False).ids
 
@@ -51,14 +55,14 @@ def text_of(job):
 
 def prepare(runner, *sources):
     for ticket, grammar in enumerate(sources):
-        runner.prepare(Prepare(7, ticket, pack(Controls(grammar=grammar).model_dump())))
+        preparations(runner).take(Prepare(7, ticket, pack(Controls(grammar=grammar).model_dump())))
 
 
 def await_prepared(runner):
     answers = []
-    while runner.is_preparing:
+    while preparations(runner).is_pending:
         time.sleep(0.001)
-        answers += runner.take_prepared()
+        answers += preparations(runner).take_finished()
     return sorted(answers)
 
 
@@ -171,7 +175,7 @@ def test_steps_and_other_grammars_go_on_while_one_compiles(runner, held):
 
     [job] = run(runner, Job([1], regex("quick")))
 
-    assert (text_of(job), runner.take_prepared()) == ("quick", [])
+    assert (text_of(job), preparations(runner).take_finished()) == ("quick", [])
     held.set()
     assert await_prepared(runner) == [Prepared(7, 0, "")]
 
@@ -204,9 +208,9 @@ def test_the_loop_answers_a_prepare_of_its_own_epoch_alone(runner):
         take_disconnection=lambda: False,
     )
     card = SimpleNamespace(model_dump=dict)
-    session = _Session(runner, card, lambda: None, link, ReplicaSettings(model="m"), 0, None, None)
+    session = _Session(runner, card, lambda: None, link, ReplicaSettings(model="m"), 0, None)
 
-    while inbox or runner.is_preparing:
+    while inbox or preparations(runner).is_pending:
         session.turn(may_reset=True)
 
     second = [type(each) for each in sent].index(Ready, 1)

@@ -4,7 +4,7 @@ import math
 
 from headrace_protocol.output import LOWEST_LOG_PROB
 from headrace_protocol.replica.controls import Controls
-from headrace_worker.copies import download, upload
+from headrace_worker.copies import download, rows_of
 from headrace_worker.decoding.collector import Sampled, TokenFields, TokenReader
 from headrace_worker.decoding.ragged import Ints
 
@@ -17,9 +17,9 @@ class Candidates:
 
     def collect(self, sampled: Sampled, rows: Ints, settings: list[int]) -> TokenReader:
         assert sampled.scores is not None  # a beam's row always goes through the stages
-        index = upload(sampled.score_rows[rows], sampled.scores.device)
-        most = min(max(settings), sampled.scores.shape[1])
-        best, ids = map(download, sampled.scores.index_select(0, index).topk(most, dim=1))
+        scores = rows_of(sampled.scores, sampled.score_rows[rows])
+        most = min(max(settings), scores.shape[1])
+        best, ids = map(download, scores.topk(most, dim=1))
 
         def read(outputs: list[TokenFields]) -> None:
             possible = (best > -math.inf).sum(dim=1).tolist()

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from headrace_kernels.interface import Kernels
 from headrace_protocol.output import LOWEST_LOG_PROB
 from headrace_protocol.replica.controls import Controls
-from headrace_worker.copies import download, upload
+from headrace_worker.copies import download, rows_of, upload
 from headrace_worker.decoding.collector import (
     Context,
     ContextFields,
@@ -22,14 +23,16 @@ class OwnLogProbs:
 
     reads_hidden = False
 
+    def __init__(self, kernels: Kernels) -> None:
+        self._log_totals = kernels.log_totals
+
     def prepare(self, controls: Controls) -> int | None:
         return None if controls.normalize_log_probs else _top_count(controls)
 
     def collect(self, sampled: Sampled, rows: Ints, settings: list[int]) -> TokenReader:
-        index = upload(rows, sampled.logits.device)
-        log_probs = sampled.logits.index_select(0, index).log_softmax(1, dtype=torch.float32)
-        tokens, vocabulary = sampled.tokens.index_select(0, index), sampled.staged.shape[1]
-        return _Ranking(log_probs, tokens, vocabulary, settings).write_tokens
+        logits, tokens = rows_of(sampled.logits, rows), rows_of(sampled.tokens, rows)
+        totals, vocabulary = self._log_totals(logits), sampled.staged.shape[1]
+        return _Ranking(logits, totals, tokens, vocabulary, settings).write_tokens
 
 
 class NormalizedLogProbs:
@@ -48,10 +51,14 @@ class NormalizedLogProbs:
         scores.masked_fill_(scores < cutoffs[:, None], -torch.inf)
         scores -= scores.amax(dim=1, keepdim=True)  # or a tiny temperature would overflow
         scores /= torch.where(temperatures > 0, temperatures, 1.0)[:, None]
-        return _Ranking(scores.log_softmax(1), tokens, scores.shape[1], settings).write_tokens
+        totals = scores.logsumexp(dim=1, keepdim=True)[None]
+        return _Ranking(scores, totals, tokens, scores.shape[1], settings).write_tokens
 
 
 class PromptLogProbs:
+    def __init__(self, kernels: Kernels) -> None:
+        self._log_totals = kernels.log_totals
+
     def prepare(self, controls: Controls) -> int | None:
         return controls.top_log_probs if controls.prompt_log_probs else None
 
@@ -59,23 +66,26 @@ class PromptLogProbs:
         count = len(context.next_tokens)
         if not count:
             return lambda _: None
-        log_probs = context.logits()[:count].log_softmax(1, dtype=torch.float32)
+        logits = context.logits()[:count]
         # The value for a row of an embedding table means nothing, and the scheduler drops it.
-        tokens = upload(context.next_tokens.clip(max=log_probs.shape[1] - 1), log_probs.device)
-        return _Ranking(log_probs, tokens, context.vocabulary, [setting] * count).write_context
+        tokens = upload(context.next_tokens.clip(max=logits.shape[1] - 1), logits.device)
+        totals, counts = self._log_totals(logits), [setting] * count
+        return _Ranking(logits, totals, tokens, context.vocabulary, counts).write_context
 
 
 class _Ranking:
     """Of each row, one token's log-probability and the best `counts`, on their way to the host."""
 
     def __init__(
-        self, log_probs: Tensor, tokens: Tensor, vocabulary: int, counts: list[int]
+        self, logits: Tensor, log_totals: Tensor, tokens: Tensor, vocabulary: int, counts: list[int]
     ) -> None:
-        values = log_probs.gather(1, tokens.long()[:, None])
+        values = logits.gather(1, tokens.long()[:, None])
         self._counts, self._ids = counts, None
         if most := min(max(counts), vocabulary):
-            best, ids = log_probs[:, :vocabulary].topk(most, dim=1)
+            best, ids = logits[:, :vocabulary].topk(most, dim=1)
             values, self._ids = torch.cat([values, best], dim=1), download(ids)
+        for term in log_totals:
+            values = values - term
         self._values = download(values.nan_to_num(LOWEST_LOG_PROB).clamp_(min=LOWEST_LOG_PROB))
 
     def write_tokens(self, outputs: list[TokenFields]) -> None:
