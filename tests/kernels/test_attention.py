@@ -104,6 +104,26 @@ def test_rows_far_into_a_sequence_see_their_window_and_the_sinks(form, window, s
     form.assert_close(out, exact_attention(sequence, layer)[[at for _, at in rows]])
 
 
+@each_form({name: form for name, form in FORMS.items() if name != "plain"})
+@pytest.mark.parametrize(("window", "sinks"), [(None, 0), (600, 20)])
+def test_short_chunks_share_a_long_past_among_parts(form, window, sinks, monkeypatch):
+    """The first chunk has two tiles, and its first rows see nothing of the last part."""
+    from headrace_kernels.gpu.attention import short_chunks
+
+    monkeypatch.setattr(short_chunks, "count_parts", lambda *_: 4)
+    chunks, decodes, pages = [(0, 760, 780), (1, 0, 3)], [(2, 40)], 49
+    cache, sequence = form.random(2, pages + 1, PAGE, 2, 24), form.random(pages * PAGE, 10 * 24)
+    cache[:, :pages] = sequence.view(pages, PAGE, 5, 2, 24)[:, :, 3:].movedim(2, 0)
+    cache[:, pages] = torch.nan
+    layer = AttentionLayer(cache, 6, window, None, None, sinks)
+    spans = [*chunks, (2, 40, 41)]
+    table = with_stale_entries(form.ints([range(pages)] * 3), layer, spans, stale_page=pages)
+
+    rows, out = run_step(form, layer, table, [sequence] * 3, chunks, decodes, 0)
+
+    form.assert_close(out, exact_attention(sequence, layer)[[at for _, at in rows]])
+
+
 @pytest.mark.skipif("triton-float32" not in FORMS, reason="needs Triton")
 def test_flash_attn_is_given_no_stale_page():
     from headrace_kernels.gpu.flash import without_stale_pages

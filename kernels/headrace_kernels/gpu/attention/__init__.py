@@ -6,7 +6,7 @@ from torch import Tensor
 
 from headrace_kernels import fp8
 from headrace_kernels.gpu import flash as flash_attention
-from headrace_kernels.gpu.attention import decode, prompt
+from headrace_kernels.gpu.attention import decode, prompt, short_chunks
 from headrace_kernels.gpu.attention.rotation import rotate_and_store
 from headrace_kernels.interface import Attend
 from headrace_kernels.operands import AttentionLayer, Layout
@@ -38,6 +38,8 @@ def attention(layout: Layout, flash: bool) -> Attend:
         if in_two:
             out, log_totals = flash_attention.attend_within_chunks(by_head, layer, layout)
             prompt.add_the_past(out, log_totals, queries, layer, layout)
+        elif has_chunks and (parts := short_chunks.count_parts(len(qkv), layer)) > 1:
+            out = short_chunks.attend_chunks(queries, layer, layout, parts)
         elif pages is not None and not is_fp8:
             live = live_pages(layer.cache.shape[2], layer.window) if layer.window else pages
             out = flash_attention.attend_chunks(queries, layer, layout, live)

@@ -24,6 +24,10 @@ def add_the_past(
     _launch(out, log_totals, queries, layer, layout)
 
 
+def chunk_block(chunks: int) -> int:
+    return int(max(_CHUNKS_AT_ONCE, triton.next_power_of_2(chunks)))
+
+
 def _launch(
     out: Tensor, log_totals: Tensor | None, queries: Tensor, layer: AttentionLayer, layout: Layout
 ) -> None:
@@ -36,9 +40,21 @@ def _launch(
         layout.page_table, layout.page_table.stride(0),
         queries.stride(0), layer.heads, kv_heads, size, page_size,
         layer.window, layer.sinks, layer.scale, layer.cap,
-        max(_CHUNKS_AT_ONCE, triton.next_power_of_2(chunks)), block, block_d,
+        chunk_block(chunks), block, block_d,
         num_stages=2,
     )  # fmt: skip
+
+
+@triton.jit
+def find_tile(
+    chunk_rows: tl.tensor, chunks: tl.tensor, ROWS: tl.constexpr, BLOCK_C: tl.constexpr
+) -> tl.tensor:
+    """Tiles are numbered through all the chunks. This program's chunk, and its first row there."""
+    tile, c = tl.program_id(0), tl.arange(0, BLOCK_C)
+    firsts = tl.load(chunk_rows + c, mask=c < chunks, other=0)
+    tiles = tl.cdiv(tl.load(chunk_rows + c + 1, mask=c < chunks, other=0) - firsts, ROWS)
+    is_before = tl.cumsum(tiles) <= tile
+    return tl.sum(is_before.to(tl.int32)), (tile - tl.sum(tl.where(is_before, tiles, 0))) * ROWS
 
 
 @triton.jit(do_not_specialize=["all_rows", "chunks", "table_stride"])
@@ -50,16 +66,11 @@ def _attend(
     PAGE: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Tiles of rows are numbered through all the chunks. Find this one's chunk, and its place there.
-    tile, head = tl.program_id(0), tl.program_id(1)
-    c = tl.arange(0, BLOCK_C)
-    firsts = tl.load(chunk_rows + c, mask=c < chunks, other=0)
-    tiles = tl.cdiv(tl.load(chunk_rows + c + 1, mask=c < chunks, other=0) - firsts, BLOCK)
-    is_before = tl.cumsum(tiles) <= tile
-    chunk = tl.sum(is_before.to(tl.int32))
+    head = tl.program_id(1)
+    chunk, row_in_chunk = find_tile(chunk_rows, chunks, BLOCK, BLOCK_C)
     if chunk >= chunks:
         return
-    first_row = tl.load(chunk_rows + chunk) + (tile - tl.sum(tl.where(is_before, tiles, 0))) * BLOCK
+    first_row = tl.load(chunk_rows + chunk) + row_in_chunk
     end_row, end = tl.load(chunk_rows + chunk + 1), tl.load(chunk_ends + chunk)
     first_position = end - (end_row - first_row)
     if log_totals is None:

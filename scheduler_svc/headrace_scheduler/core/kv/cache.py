@@ -2,6 +2,7 @@
 
 from array import array
 from itertools import takewhile
+from operator import attrgetter
 
 from headrace_protocol.replica.plan import Capacity, Int32s, PageMoves
 from headrace_protocol.stats import KvCacheStats
@@ -20,6 +21,8 @@ from headrace_scheduler.core.kv.pool import PagePool
 from headrace_scheduler.core.kv.prefix import TOKEN_BYTES, child_key
 from headrace_scheduler.core.policy import Policy
 from headrace_scheduler.core.sequence import Sequence
+
+_ONLOAD_STEP = attrgetter("onload_step")
 
 
 class KvCache:
@@ -145,7 +148,8 @@ class KvCache:
     def release(self, sequence: Sequence) -> None:
         for table in sequence.tables:
             for depth, page in table.items():
-                self._store(sequence, depth, page)
+                if not page.key:
+                    self._store(sequence, depth, page)
             for page in reversed(table.values()):  # so that the first are the last to go
                 self._let_go(page)
         self._set_reserved(sequence, 0)
@@ -177,8 +181,9 @@ class KvCache:
         self.pool.acquire(match.pages)
         for page in match.pages:
             self._enter(sequence, page.depth, page)
+        for page in match.pages if sequence.request.kv_cache_retention else ():
             self._retain(sequence, page)
-            sequence.onload_step = max(sequence.onload_step, page.onload_step)
+        sequence.onload_step = max([sequence.onload_step, *map(_ONLOAD_STEP, match.pages)])
         sequence.scheduled = match.length * size
         sequence.counts.reused += len(match.pages)
         self._totals.reused += len(match.pages)

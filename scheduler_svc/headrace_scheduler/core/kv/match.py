@@ -26,6 +26,8 @@ def depths_in_sight(capacity: Capacity, group: int, position: int, among: range)
 
 
 def in_sight(capacity: Capacity, position: int, pages: Iterable[Page]) -> list[Page]:
+    if not any(capacity.windows):
+        return list(pages)
     sinks = capacity.pages_for(capacity.sink_tokens)
     firsts = [first_in_sight(capacity, window, position) for window in capacity.windows]
     return [page for page in pages if page.depth < sinks or page.depth >= firsts[page.group]]
@@ -36,13 +38,14 @@ def match_pages(capacity: Capacity, pool: PagePool, sequence: Sequence) -> Match
     length = start = sequence.scheduled // size
     found: list[Page] = []
     enough = 0  # the length from which no window sees a missing page
-    inherited = _inherited(sequence)
-    sequence.chain.key(sequence.reusable // size)  # all at once is quicker
-    for depth in range(start, sequence.reusable // size):
-        key = sequence.chain.key(depth + 1)
-        is_inherited = (depth + 1) * size <= inherited
-        for group, window in enumerate(capacity.windows):
-            of_source = _of_source(sequence, group, depth) if is_inherited else None
+    inherited = _inherited(sequence) // size
+    keys, groups = (
+        sequence.chain.keys(start, sequence.reusable // size),
+        list(enumerate(capacity.windows)),
+    )
+    for depth, key in enumerate(keys, start):
+        for group, window in groups:
+            of_source = _of_source(sequence, group, depth) if depth < inherited else None
             if page := of_source or pool.indexes[group].pages.get(key):
                 found.append(page)
             elif window and depth >= sinks:

@@ -48,6 +48,11 @@ class Chain:
                 keys.append(child_key(keys[-1], tokens[at : at + step]))
         return keys[pages]
 
+    def keys(self, start: int, end: int) -> list[bytes]:
+        """Of the prefixes that end with each of these pages."""
+        self.key(end)
+        return self._keys[start + 1 : end + 1]
+
     def key_of_first(self, length: int) -> bytes:
         """Of this many tokens, which need not fill their last page."""
         pages = length // self.page_size
