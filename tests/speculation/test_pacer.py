@@ -64,6 +64,12 @@ def test_useless_drafts_cost_under_two_percent(decodes, mixed_share):
     assert (share > 0.98, count) == (True, 0)
 
 
+def test_trials_of_many_requests_take_half_the_time():
+    few, many = (1 - Paced().run(4000, decodes, 0)[0] for decodes in (40, 192))
+
+    assert many < 0.7 * few
+
+
 @pytest.mark.parametrize(
     ("decodes", "chance", "best"), [(1, 0.9, 7), (48, 0.8, 3), (100, 0.6, 1), (256, 0.4, 0)]
 )

@@ -80,15 +80,16 @@ class DraftPacer:
             self._gains[count] += (gain - self._gains[count]) * min(decodes / self._seen[count], 1)
         if is_trial:
             self._tried = _with_time(self._tried, load, count, busy_ms)
-            self._note_trial(gain)
+            self._note_trial(gain, decodes)
         else:
             self._usual = _with_time(self._usual, load, count, busy_ms)
             self._note_usual(gain)
 
-    def _note_trial(self, gain: float) -> None:
+    def _note_trial(self, gain: float, decodes: int) -> None:
         usual, tried = self._usual, self._tried
         time = min(tried.times) / min(usual.times)
         lost = max(time - gain / self._gains[usual.drafts], 0)
+        lost *= 2 if decodes >= _RECENT_DECODES else 1  # it tells more, so it need come less often
         self._credit = max(self._credit - lost, -_MOST_DEBT)
         if usual.load == tried.load:
             costs = self._costs[usual.load]
