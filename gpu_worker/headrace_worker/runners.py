@@ -83,7 +83,7 @@ class Runners:
         exchange = Exchange(pages, model.kv_share, self._settings)
         adapting = [adapters.feed(model, capacity)] if adapters else []
         feeds = [
-            *([] if capacity.draft_counts else [SingleTokens()]),  # drafters tell the two apart
+            SingleTokens(),
             *model.feeds(capacity),
             *adapting,
             *prompt_feeds(model, self._card, self._built.shard, capacity),

@@ -37,7 +37,9 @@ def warm_up(runner: Runner, model: Decoder, cuda_graphs: bool, world: World | No
         feed.rehearse()
     for shape in shapes + _with_variants(prompts + mixed, runner):
         runner.rehearse(shape)
-    model.kernels.log_totals(model.parts.embedding.new_zeros(1, model.vocab_size))
+    for spare in 0, -model.vocab_size % 16, 1:  # gathered from ranks, rows may lie further apart
+        logits = model.parts.embedding.new_zeros(2, model.vocab_size + spare)
+        model.kernels.log_totals(logits[:, : model.vocab_size])
     if cuda_graphs:
         runner.capture(shapes)
     for mover in runner.movers:

@@ -38,9 +38,9 @@ def generate(runner, card, requests, seen=None, **policy):
 
 
 @torch.inference_mode()
-def run_to_end(runner, card, requests, seen=None, arrivals=1, **policy):
+def run_to_end(runner, card, requests, seen=None, arrivals=1, core=None, **policy):
     """Each request's sequence. Some arrive after each step, to join and leave in mid-batch."""
-    core = Scheduler(runner.capacity, DEFAULT_POLICY._replace(**policy), epoch=0)
+    core = core or Scheduler(runner.capacity, DEFAULT_POLICY._replace(**policy), epoch=0)
     admission = Admission(card)
     admitted = [admission.admit(request) for request in requests]
     sequences = [Sequence(str(n), each, list(each.prompt)) for n, each in enumerate(admitted)]

@@ -163,12 +163,13 @@ def _for_sampling(logits: Tensor, users: Ints, scores: Tensor, best: Tensor) -> 
     The best becomes 0, so that the likely tokens lose least by rounding, whatever was added to
     them. A row that has failed gets zeros for its NaNs, since its slot still needs some token.
     """
-    vocabulary = scores.shape[1]
-    shifted = logits.new_empty(len(users), logits.shape[1])[:, :vocabulary]
+    vocabulary, width = scores.shape[1], logits.stride(0)  # or sampling would compile again
+    shifted = logits.new_empty(len(users), width)[:, :vocabulary]
     torch.sub(scores, best, out=shifted).nan_to_num_(0.0, neginf=-torch.inf)
     if len(users) == len(logits):
         return shifted
-    return logits.clone()[:, :vocabulary].index_copy_(0, upload(users, logits.device), shifted)
+    whole = logits.new_empty(len(logits), width)[:, :vocabulary].copy_(logits[:, :vocabulary])
+    return whole.index_copy_(0, upload(users, logits.device), shifted)
 
 
 def _floors(batch: Batch, users: Ints, rows: int) -> Tensor | None:

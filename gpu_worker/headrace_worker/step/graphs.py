@@ -74,6 +74,7 @@ def _unowned(tensor: Tensor) -> Tensor:
     described = {"shape": (storage.nbytes(),), "typestr": "|u1", "version": 2}
     described["data"] = storage.data_ptr(), False
     memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=described))
+    assert memory.data_ptr() == storage.data_ptr()
     return memory.view(tensor.dtype).as_strided(
         tensor.shape, tensor.stride(), tensor.storage_offset()
     )

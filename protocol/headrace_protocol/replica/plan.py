@@ -24,6 +24,7 @@ MAX_MESSAGE_BYTES = 256 * 2**20
 # Of tensors in one result: this much for its samples, and this much for its chunks.
 MAX_RESULT_BYTES = 64 * 2**20
 MAX_PLANS_IN_FLIGHT = 4  # and one more for each stage after the first
+SINGLE_TOKENS = "single_tokens"  # in `Plan.inputs`, if its chunks may run as decodes
 MAX_CHUNKS_PER_PLAN = 128
 MAX_TREE_ROWS = 1024  # in a step with drafts; by then a row costs a GPU as much as any other
 

@@ -46,7 +46,7 @@ class DraftPacer:
         self._behind = 0.0
 
     def choose(self, step: Step) -> int:
-        if not self._capacity.draft_counts or not (samples := step.num_samples):
+        if not (samples := step.num_samples):
             return 0
         fitting = [each for each in self._gains if samples <= self._capacity.most_trees(each)]
         if not self._adapts:
@@ -65,7 +65,7 @@ class DraftPacer:
         return best
 
     def note_step(self, step: Step, busy_ms: float) -> None:
-        if not (self._adapts and self._capacity.draft_counts):
+        if not self._adapts:
             return
         count, decodes = step.plan.drafts, len(step.in_generation)
         self._credit = min(self._credit + _ALLOWANCE, _FIRST_CREDIT)

@@ -19,19 +19,22 @@ LONG_CHUNK_ROWS = 512
 def attention(layout: Layout, flash: bool) -> Attend:
     has_chunks = len(layout.chunk_slots) > 0
     has_long_chunks = len(layout.slots) >= LONG_CHUNK_ROWS * len(layout.chunk_slots)
-    pages = layout.page_table.index_select(0, layout.chunk_slots) if has_chunks and flash else None
-    may_fuse = not has_chunks and layout.position_ids is None
+    has_flash, may_fuse = has_chunks and flash, not has_chunks and layout.position_ids is None
 
     @cache
-    def live_pages(page_size: int, window: int) -> Tensor:
-        assert pages is not None
-        return flash_attention.without_stale_pages(pages, layout, page_size, window)
+    def live_pages(page_size: int, window: int | None) -> Tensor:
+        pages = layout.page_table.index_select(0, layout.chunk_slots)
+        return (
+            flash_attention.without_stale_pages(pages, layout, page_size, window)
+            if window
+            else pages
+        )
 
     def attend(qkv: Tensor, layer: AttentionLayer) -> Tensor:
         by_head = qkv.view(len(qkv), -1, layer.cache.shape[-1])
         queries = by_head[:, : layer.heads]
         is_fp8 = layer.cache.dtype == fp8.DTYPE
-        in_two = pages is not None and is_fp8 and has_long_chunks
+        in_two = has_flash and is_fp8 and has_long_chunks
         decodes_rotate = may_fuse and decode.can_rotate(layer)
         if not decodes_rotate:
             rotate_and_store(qkv, layer, layout, keep=in_two)
@@ -40,8 +43,8 @@ def attention(layout: Layout, flash: bool) -> Attend:
             prompt.add_the_past(out, log_totals, queries, layer, layout)
         elif has_chunks and (parts := short_chunks.count_parts(len(qkv), layer)) > 1:
             out = short_chunks.attend_chunks(queries, layer, layout, parts)
-        elif pages is not None and not is_fp8:
-            live = live_pages(layer.cache.shape[2], layer.window) if layer.window else pages
+        elif has_flash and not is_fp8:
+            live = live_pages(layer.cache.shape[2], layer.window)
             out = flash_attention.attend_chunks(queries, layer, layout, live)
         elif has_chunks:
             out = prompt.attend_chunks(queries, layer, layout)

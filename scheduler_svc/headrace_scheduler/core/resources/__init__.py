@@ -11,6 +11,7 @@ from headrace_scheduler.core.resources.cross_kv import CrossKv
 from headrace_scheduler.core.resources.drafts import Drafts
 from headrace_scheduler.core.resources.mrope import Mrope
 from headrace_scheduler.core.resources.prompt_tables import PromptTables
+from headrace_scheduler.core.resources.single_tokens import SingleTokens
 from headrace_scheduler.core.resources.transfers import TransferNews
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ def all_resources(capacity: Capacity, policy: Policy, batch: "Batch") -> list[Re
     if capacity.draft_counts:
         pacer = DraftPacer(capacity, policy.adaptive_drafts)
         resources.append(Drafts(pacer, batch.decodes, batch.in_generation))
+    else:  # a drafter tells chunks from decodes
+        resources.append(SingleTokens(capacity))
     if capacity.cross_pages:
         resources.append(CrossKv(capacity, policy.prefix_reuse))
     return resources
