@@ -35,7 +35,7 @@ class Steps(Protocol):
 
     @property
     def is_busy(self) -> bool: ...
-    def launch(self, plan: Plan) -> None: ...
+    def launch(self, plan: Plan, after_waiting: Callable[[], None]) -> None: ...
     def take_result(self, memory: Memory) -> StepResult | None: ...
 
 
@@ -123,10 +123,10 @@ class _Session:
             case message if message.epoch == self.epoch:
                 self._errands[type(message)].take(message)
 
-    def _send_results(self) -> None:
+    def _send_results(self, is_launching: bool = False) -> None:
         while result := self._steps.take_result(self._read_memory()):
             self._scheduler.send(result if self._samples else _without_tokens(result))
-            self._set_alarm(self._steps.is_busy or self._opening is not None)
+            self._set_alarm(is_launching or self._steps.is_busy or self._opening is not None)
 
     def _send_finished(self, errand: Errand) -> None:
         for message in errand.take_finished():
@@ -147,7 +147,7 @@ class _Session:
             self._set_alarm(True)
         if self._peers:
             self._peers.note_launch(plan)
-        self._steps.launch(plan)
+        self._steps.launch(plan, lambda: self._send_results(is_launching=True))
 
     def _close(self) -> None:
         self.epoch = None

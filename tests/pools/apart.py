@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from headrace import Executor
+from tests.support.backends import UCX_OVER_TCP
 from tests.support.fleet import Fleet
 from tests.support.processes import wait_until
 from tests.support.ranks import RankedReplica, add_forked
@@ -28,7 +29,7 @@ SETTINGS = {
     "rank_timeout_s": 60,
     "kv_silence_s": 60,
     "GLOO_SOCKET_IFNAME": "eth0",
-    "UCX_TLS": "tcp,self",  # or it would find that they share memory
+    "UCX_TLS": UCX_OVER_TCP,  # or it would find that they share memory
 }
 
 

@@ -23,6 +23,7 @@ from tests.pools.kv_source import (
     source_apart,
     whole_source,
 )
+from tests.support.backends import UCX_OVER_TCP
 from tests.support.processes import free_port, stop_process, wait_until
 
 _NIXL = pytest.mark.skipif(not find_spec("nixl_cu13"), reason="NIXL is for Linux")
@@ -137,7 +138,7 @@ def test_an_offer_that_ends_during_the_reads_is_not_trusted(transport, monkeypat
 
 @each_transport
 def test_a_source_that_wakes_too_late_writes_nothing(transport, monkeypatch):
-    monkeypatch.setenv("UCX_TLS", "tcp,self")  # through shared memory, a read needs no source
+    monkeypatch.setenv("UCX_TLS", UCX_OVER_TCP)  # through shared memory, a read needs no source
     with source_apart(transport) as (pid, source):
         rank, ask = puller(kv_transport=transport, kv_silence_s=2), SourceLink.ask
         wait_until(lambda: not pull(rank, [source]).error)

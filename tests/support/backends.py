@@ -13,6 +13,7 @@ HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 # Settings that move a worker to the GPU, if there is one, and keep its tokens exact.
 DEVICE = {"device": "cuda" if HAS_GPU else "cpu", "dtype": "float32"}
+UCX_OVER_TCP = "tcp,self,cuda_copy" if HAS_GPU else "tcp,self"  # beside a GPU, NIXL needs the third
 
 
 class Form(NamedTuple):

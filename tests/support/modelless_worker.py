@@ -68,7 +68,7 @@ class ModellessSteps(Errand):
             prepared.append(self.pulls.pop(0))
         return prepared
 
-    def launch(self, plan):
+    def launch(self, plan, after_waiting):
         if KILLS in plan.chunk_tokens:
             os.kill(os.getpid(), signal.SIGKILL)
         while HANGS in plan.chunk_tokens:

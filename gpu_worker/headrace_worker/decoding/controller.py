@@ -1,5 +1,6 @@
 """Follow the sequences that have controls through each plan, and finish the steps they are in."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class ControlledStep(NamedTuple):
     contexts: list[ChunkContext]
     reads_hidden: bool
     findings: Findings
+    after_waiting: Callable[[], None] = lambda: None  # for the step before it
 
     def read(self) -> tuple[list[TokenOutput], list[ContextOutput]]:
         """Once it is over."""
@@ -61,7 +63,7 @@ class Controller:
         self._piece_rows = partial(piece_rows, capacity, model.vocab_size)
         self._sampler = Sampler(model.kernels, state, self._roster, self._history, vocabulary)
 
-    def take(self, plan: Plan) -> ControlledStep | None:
+    def take(self, plan: Plan, after_waiting: Callable[[], None]) -> ControlledStep | None:
         """Note every plan, on the host alone. None if its step is plain."""
         roster = self._roster
         for start in plan.starts:
@@ -81,9 +83,8 @@ class Controller:
             return None
         is_decode = np.arange(len(slots)) >= len(ending)
         reads_hidden = bool(contexts or facts["reads_hidden"].any())
-        return ControlledStep(
-            slots, positions, is_decode, position_ids, contexts, reads_hidden, Findings()
-        )
+        rows = slots, positions, is_decode, position_ids
+        return ControlledStep(*rows, contexts, reads_hidden, Findings(), after_waiting)
 
     def feed(self, step: ControlledStep) -> Fed:
         """Before the forward pass: bring the tokens that it is fed to where stages read them."""
@@ -152,6 +153,7 @@ class Controller:
     def _choose(self, step: ControlledStep, fed: Fed, rows: Rows) -> Tensor:
         if fed.last_tokens:
             self._add_to_host(step, fed.last_tokens.wait())
+            step.after_waiting()
         size = self._piece_rows(longest=int(step.positions.max()) + 1)
         return self._sampler.sample(rows, step.findings, size)
 

@@ -82,7 +82,8 @@ class EmbeddingRunner:
         for shape in shapes:
             self._graphs.replay(shape)
 
-    def launch(self, plan: Plan) -> None:
+    def launch(self, plan: Plan, after_waiting: object = None) -> None:
+        """It never waits."""
         self._starts |= {start.slot: start for start in plan.starts}
         span = GpuSpan() if self._inputs.is_cuda else CpuSpan()
         span.begin()

@@ -6,6 +6,7 @@ device knows. After either, the rank that samples drafts for the next.
 
 from array import array
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -57,12 +58,12 @@ class SpeculativeRunner(Runner):
         if self.drafter:
             self.drafter.capture([each for each in shapes if each.drafts and not each.variant])
 
-    def launch(self, plan: Plan) -> None:
+    def launch(self, plan: Plan, after_waiting: Callable[[], None] = lambda: None) -> None:
         if plan.starts:
             self._trees.start(plan.starts)
             self._walk.start(plan.starts)
         self._levels.append([])
-        super().launch(plan)
+        super().launch(plan, after_waiting)
 
     def _new_drafter(self, proposer: Proposer) -> Drafter:
         capacity, model, trees = self.capacity, self._model, self._trees

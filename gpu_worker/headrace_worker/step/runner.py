@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -111,15 +112,18 @@ class Runner:
             self._stage_padding(shape)
             self._graphs.replay(shape)
 
-    def launch(self, plan: Plan) -> None:
-        """No more than `capacity.plans_in_flight` may await `take_result`."""
+    def launch(self, plan: Plan, after_waiting: Callable[[], None] = lambda: None) -> None:
+        """No more than `capacity.plans_in_flight` may await `take_result`.
+
+        If it has to wait for the step before, `after_waiting` may then take that one's result.
+        """
         lane = self._lanes[0]
         self._lanes.rotate()
         needed = Shape.of(plan)
         for feed in self.feeds:
             needed = feed.shape(plan, needed)
         is_profiled = needed.rows > 0 and self._profiler.takes_next_step()
-        controlled = self._controller.take(plan)
+        controlled = self._controller.take(plan, after_waiting)
         is_eager = is_profiled or (controlled and self._needs_own_pass(controlled))
         is_eager = is_eager or any(each.bars_graphs(plan) for each in self.feeds)
         graphed = None if is_eager else self._graphs.smallest_holding(needed)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import jsonschema_rs
 import psutil
 import pytest
+import torch
 from llguidance import LLMatcher
 
 from headrace_protocol.replica.controls import Controls
@@ -17,7 +18,10 @@ from headrace_protocol.replica.plan import Prepare, Prepared, Ready, Reset
 from headrace_protocol.settings.service import ReplicaSettings
 from headrace_protocol.wire import pack
 from headrace_worker.decoding import grammars
+from headrace_worker.decoding.controller import Controller
+from headrace_worker.decoding.stages.grammar import Grammar
 from headrace_worker.serving import _Session
+from headrace_worker.step.timeline import CpuSpan, GpuSpan
 from tests.support.byte_vocabulary import BOS, END_OF_TURN, EOS, one_token_a_byte
 from tests.support.controlled import Job, load, new_plan, run, run_plans
 
@@ -198,23 +202,52 @@ def test_a_grammar_that_passes_a_limit_is_stopped(
     assert set(psutil.Process().children()) <= before
 
 
-def test_the_loop_answers_a_prepare_of_its_own_epoch_alone(runner):
-    controls, sent = pack(Controls(grammar='start: "looped"').model_dump()), []
-    inbox = [Reset(1), Prepare(1, 1, controls), Reset(2)]
-    inbox += [Prepare(1, 2, controls), Prepare(2, 3, controls)]
+def session_of(runner, inbox, sent):
     link = SimpleNamespace(
         send=sent.append,
         receive=lambda wait_ms: inbox.pop(0) if inbox else time.sleep(wait_ms / 1000),
         take_disconnection=lambda: False,
     )
     card = SimpleNamespace(model_dump=dict)
-    session = _Session(runner, card, lambda: None, link, ReplicaSettings(model="m"), 0, None)
+    return _Session(runner, card, lambda: None, link, ReplicaSettings(model="m"), 0, None)
+
+
+def test_the_loop_answers_a_prepare_of_its_own_epoch_alone(runner):
+    controls, sent = pack(Controls(grammar='start: "looped"').model_dump()), []
+    inbox = [Reset(1), Prepare(1, 1, controls), Reset(2)]
+    inbox += [Prepare(1, 2, controls), Prepare(2, 3, controls)]
+    session = session_of(runner, inbox, sent)
 
     while inbox or preparations(runner).is_pending:
         session.turn(may_reset=True)
 
     second = [type(each) for each in sent].index(Ready, 1)
     assert sent[second + 1 :] == [Prepared(2, 3, "")]
+
+
+@torch.inference_mode()
+def test_a_result_leaves_before_the_next_steps_masks_are_computed(runner, monkeypatch):
+    """Here a step is over only once the next has waited for it."""
+    events, job = [], Job([BOS], regex("[a-z]{9}"))
+
+    def noted(method, event):
+        return lambda *given: (method(*given), events.append(event))
+
+    first = new_plan(0, [job.start(0)], [(0, 0, job.prompt, True)])
+    session = session_of(runner, [Reset(0), first, new_plan(1, decodes=[(0, 1)])], events)
+    monkeypatch.setattr(session, "_set_alarm", events.append)
+    with monkeypatch.context() as patch:
+        patch.setattr(Grammar, "apply", noted(Grammar.apply, "masks"))
+        patch.setattr(Controller, "_add_to_host", noted(Controller._add_to_host, "waited"))
+        for span in CpuSpan, GpuSpan:
+            patch.setattr(span, "is_over", lambda _: events[-1] == "waited")
+        for _ in range(3):
+            session.turn(may_reset=True)
+    while runner.is_busy:
+        runner.take_result(None)
+
+    seen = [getattr(each, "step", each) for each in events[1:]]
+    assert seen == [True, "masks", "waited", 0, True, "masks"]  # the alarm stays on
 
 
 def test_a_grammar_is_compiled_once_unless_it_has_left_the_cache(runner, monkeypatch):
