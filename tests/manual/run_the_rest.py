@@ -79,6 +79,10 @@ COMMANDS = {
         + " --random-weights",
         "throughput",
     ),
+    "kv_transfer": (
+        example_with(PERFORMANCE, "kv_transfer").strip() + " MODEL --input-len 64 --requests 1",
+        "gb_per_s",
+    ),
     "perplexity": (
         example_with("docs/quantization.md", "perplexity", {SMOLLM: f"{SMOLLM} --passages 1"}),
         '"both"',

@@ -24,6 +24,8 @@ def uses_nixl(settings: WorkerSettings, is_gpu: bool) -> bool:
         raise HeadraceError("kv_transport is nixl, which needs `pip install 'headrace[nixl]'`.")
     if ipaddress.ip_address(settings.kv_host).is_loopback:  # or UCX listens on every interface
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    if is_gpu:  # or, without NVLink, UCX reads a neighbour's GPU memory over TCP
+        os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     is_wanted = settings.kv_transport == "nixl" or (settings.kv_transport == "auto" and is_gpu)
     return is_wanted and is_installed
