@@ -1,5 +1,8 @@
 """Paged attention against a float64 formula that knows nothing of pages."""
 
+import os
+import runpy
+from importlib.util import find_spec
 from itertools import accumulate
 
 import numpy as np
@@ -134,6 +137,19 @@ def test_flash_attn_is_given_no_stale_page():
     live = without_stale_pages(torch.arange(18).view(3, 6), layout, PAGE, window=16)
 
     assert live.tolist() == [[2, 2, 2, 3, 4, 4], [6] * 6, [12] * 6]
+
+
+@pytest.mark.skipif("triton-float32" not in FORMS, reason="needs Triton")
+@pytest.mark.parametrize("chosen", [{}, {"ENABLED": "0", "DIR": "elsewhere"}])
+def test_flash_attn_keeps_its_kernels_at_home_unless_told_otherwise(chosen, tmp_path, monkeypatch):
+    prefix = "FLASH_ATTENTION_CUTE_DSL_CACHE_"
+    variables = {prefix + name: value for name, value in chosen.items()} | {"HOME": str(tmp_path)}
+    monkeypatch.setattr(os, "environ", variables)
+
+    runpy.run_path(find_spec("headrace_kernels.gpu.flash").origin)
+
+    expected = chosen or {"ENABLED": "1", "DIR": f"{tmp_path}/.cache/flash-attn"}
+    assert {name: variables[prefix + name] for name in expected} == expected
 
 
 @each_form(FP8_FORMS)

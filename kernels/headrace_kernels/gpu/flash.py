@@ -1,7 +1,9 @@
 """Prompt chunks by flash-attn, which is an optional package."""
 
+import os
 import warnings
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,6 +12,9 @@ from headrace_kernels.operands import AttentionLayer, Layout
 
 # Its compiler warns of one of its own arguments, about which a user can do nothing.
 warnings.filterwarnings("ignore", "Argument aux_data", UserWarning)
+# Or it compiles again at every start. Its own folder is in /tmp, where others could plant code.
+os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", str(Path.home() / ".cache/flash-attn"))
 
 
 def obstacle(
