@@ -84,7 +84,7 @@ COMMANDS = {
         "gb_per_s",
     ),
     "perplexity": (
-        example_with("docs/quantization.md", "perplexity", {SMOLLM: f"{SMOLLM} --passages 1"}),
+        example_with("docs/quantization.md", "perplexity", {SMOLLM: f"{SMOLLM} --passages 2"}),
         '"both"',
     ),
     "acceptance": (example_with(PERFORMANCE, "acceptance") + " --max-tokens 8", "draft-model"),
