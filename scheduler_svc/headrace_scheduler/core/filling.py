@@ -40,10 +40,10 @@ class Filler:
             self._micro_batches.note(step)
 
     def _prompts_until_closed(self, step: Step, in_flight: int) -> None:
-        """A static batch closes when it has only decodes left. A beam never has one."""
+        """A static batch closes when it has only decodes left. A group's members have none."""
         if not (batch := self._batch).is_closed:
             self._chunker.fill(step)
-            decodes = (not each.request.beams for each in batch.in_generation.values())
+            decodes = (not each.group for each in batch.in_generation.values())
             batch.is_closed = not step.num_tokens and any(decodes)
 
     def _decodes_and_prompts(self, step: Step, in_flight: int) -> None:
