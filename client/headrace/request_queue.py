@@ -58,17 +58,18 @@ class RequestQueue:
         If `attendant` stops running the script `attend`, the requests are cancelled.
         """
         entries, repeated = submission.entries, set[str]()
-        if digests := await self.adapters.keep_all(submission.with_weights):
-            entries = [each._replace(weights=digests.get(each.id, "")) for each in entries]
+        weights = await self.adapters.keep_all(submission.with_weights)
         call = partial(self._submit, batch=uuid.uuid4().hex, attendant=attendant or "")
-        if len(parts := list(split_for_redis(entries, _size))) > 1:
-            for part in parts:
-                repeated |= await call(requests=[each[:2] for each in part], is_trial=True)
+        if len(list(split_for_redis(entries, _size))) > 1:
+            named = (each for each in entries if each.request.id)  # no other id can be taken
+            for part in split_for_redis((each.id, each.digest) for each in named):
+                repeated |= await call(requests=part, is_trial=True)
             entries = [each for each in entries if each.id not in repeated]
         later = _count_by_tenant(entries)
         for part in split_for_redis(entries, _size):
             later -= _count_by_tenant(part)
-            repeated |= await call(requests=part, later=later)
+            rows = [each.row(weights.get(each.id, "")) for each in part]
+            repeated |= await call(requests=rows, later=later)
         return repeated
 
     async def _submit(self, **arguments: Any) -> set[str]:
@@ -164,7 +165,7 @@ def _count_by_tenant(entries: list[Entry]) -> Counter[str]:
 
 
 def _size(entry: Entry) -> int:
-    return len(entry.packed)
+    return entry.most_bytes
 
 
 def _is_id(text: str) -> bool:

@@ -236,6 +236,31 @@ def test_a_different_request_under_a_taken_id_refuses_its_whole_batch(unserved, 
     assert unserved.await_responses("new")[0].error.code == "unknown_request"
 
 
+@pytest.mark.parametrize(
+    ("last", "error"),
+    [({"id": "stored"}, IdConflictError), ({"reply_to": KEYS.stats_channel}, InvalidRequestError)],
+)
+def test_the_last_request_of_a_long_batch_refuses_all_of_it(unserved, last, error):
+    unserved.enqueue_request(request_for(id="stored"))
+    batch = [Request(input_token_ids=[n], max_tokens=1) for n in range(100)]
+
+    with pytest.raises(error):
+        unserved.enqueue_requests([*batch, Request(input_token_ids=[1], max_tokens=1, **last)])
+
+    assert unserved.get_queue_stats().queued == 1
+
+
+@pytest.mark.parametrize("limit", ["MAX_REQUEST_BYTES", "MAX_BATCH_BYTES"])
+def test_token_ids_count_against_a_limit_with_the_bytes_that_they_take(
+    unserved, monkeypatch, limit
+):
+    monkeypatch.setattr(f"headrace.submission.{limit}", 5000)
+    unserved.enqueue_request(Request(input_token_ids=[1] * 4000, max_tokens=1))
+
+    with pytest.raises(InvalidRequestError, match="limit is 5000"):
+        unserved.enqueue_request(Request(input_token_ids=[2**30] * 1000, max_tokens=1))
+
+
 def test_an_oversized_request_is_refused(unserved):
     messages = [Message(role="user", content="a" * MAX_PROMPT_CHARACTERS)] * 4
 
