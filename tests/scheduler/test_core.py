@@ -27,6 +27,18 @@ def test_the_next_step_is_planned_before_the_last_returns():
     assert replica.plan() is None
 
 
+@pytest.mark.parametrize(("prompt", "last", "ahead"), [(100, "decode", 2), (1, "prompt", 4)])
+def test_plans_run_ahead_by_their_own_times_whatever_the_last_step_took(prompt, last, ahead):
+    replica = BareReplica()
+    lengths_and_times = {"decode": (1, 1.0), "prompt": (16, 25.0)}
+    for length, busy_ms in *lengths_and_times.values(), lengths_and_times[last]:
+        replica.add([length] * length, 1, cache_salt=str(replica.core.cache.pool.step))
+        replica.step(busy_ms)
+    replica.add([2] * prompt, 10)
+
+    assert len(list(iter(replica.plan, None))) == ahead
+
+
 def test_a_long_prompt_takes_the_budget_that_decodes_leave():
     replica = BareReplica()
     replica.add([1], 20)

@@ -45,6 +45,7 @@ class Batch:
         self.offers = Offers(capacity, cache, epoch, policy.kv_hold_s)
         self.pulls = Pulls(cache, capacity.page_size)
         self.resources = all_resources(capacity, policy, self)
+        self.claim_tokens = 2 * capacity.step_tokens * capacity.stages  # the prompt of two turns
         self.is_closed = False  # none starts until all have left
         self.num_paused = self.total_pauses = 0
         self._capacity = capacity
@@ -229,11 +230,10 @@ class Batch:
         reading = (each for each in chain(self.in_context, waiting) if each.priority >= priority)
         lower = self._below(priority) if self.could_preempt(priority) else []
         yielding = lower + self.pulls.holders()  # each is for one of the waiting, or is only a hope
-        two_turns = 2 * self._capacity.step_tokens * self._capacity.stages
         return Room(
             slots=self._free(lower) - sum(each.slots for each in waiting),
             pages=self._spare_pages(yielding) - sum(map(self._pages_to_start, waiting)),
-            prompt_tokens=two_turns - sum(map(_unplanned, reading)),
+            prompt_tokens=self.claim_tokens - sum(map(_unplanned, reading)),
         )
 
     def _fits(self, sequence: Sequence, slots: int, pages: int, without: Running = ()) -> bool:

@@ -1,6 +1,7 @@
 """The loop's two verbs: `plan` a step, and `take_result` when it returns."""
 
 from collections import deque
+from itertools import islice
 
 from headrace_protocol.errors import InvalidRequestError
 from headrace_protocol.replica.plan import Capacity, Plan, StepResult, TokenOutput
@@ -34,7 +35,7 @@ class Scheduler:
         )
         self._filler = Filler(capacity, policy, self.batch, self.cache, self.budget)
         self._in_flight: deque[Step] = deque()
-        self._last_step_ms = _RUN_AHEAD_MS
+        self._step_ms: dict[int, float] = {}  # of the last step of each size
 
     def add(self, sequence: Sequence) -> None:
         self._check(sequence)
@@ -79,7 +80,8 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if there is no work or enough is already in flight."""
         ahead = len(self._in_flight)
-        queued_ms = (ahead - self.capacity.stages) * self._last_step_ms
+        queued = islice(self._in_flight, self.capacity.stages, None)
+        queued_ms = sum(self._step_ms.get(each.size, _RUN_AHEAD_MS) for each in queued)
         if ahead == self.capacity.plans_in_flight or queued_ms >= _RUN_AHEAD_MS:
             return None
         step = Step(self._epoch, self.cache.pool.step, self._now)
@@ -96,7 +98,7 @@ class Scheduler:
     def take_result(self, result: StepResult) -> tuple[Step, list[Sequence]]:
         """Returns the step that has finished, and a sequence for each token that one gained."""
         step, pool = self._in_flight.popleft(), self.cache.pool
-        self._last_step_ms = result.busy_ms if step.num_tokens else self._last_step_ms
+        self._step_ms[step.size] = result.busy_ms
         self.budget.note_step(step, result.busy_ms)
         pool.onloaded_step = max(pool.onloaded_step, result.onloaded_step)
         for resource in self.batch.resources:

@@ -29,6 +29,11 @@ class Step:
         return len(self.plan.chunk_tokens) + len(self.in_generation)
 
     @property
+    def size(self) -> int:
+        """Steps of one size have tokens within a factor of two, and take about as long."""
+        return (self.num_tokens + self.other_tokens).bit_length()
+
+    @property
     def num_samples(self) -> int:
         return sum(self.plan.chunks[3::4]) + len(self.in_generation)
 

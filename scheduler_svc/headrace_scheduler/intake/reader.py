@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from redis.asyncio import Redis
@@ -22,18 +24,30 @@ _BATCH = 32  # small, so that the first of a large batch start while the rest ar
 _PER_CALL = 16  # admitting a request takes Redis twice as long as submitting one
 # An entry that was read this long ago, and is still there, belongs to a scheduler that has died.
 _ABANDONED_MS = 2000
-# Less than this is read more quickly than a thread could be woken.
-_INLINE_BYTES = 4096
+# A thread holds the GIL for 5 ms at a time, and each call of the loop waits for that. So an entry
+# is read on the loop if that takes about a turn: a short text, or many more token ids.
+_TURN_S = 0.001
+_INLINE_BYTES, _INLINE_ID_BYTES = 4096, 32_768
+_TEXT_FIELDS = b"prompt", b"messages", b"bad_words"
 # Entries are told apart by age alone, so every scheduler reads under one name.
 _CONSUMER = "scheduler"
 
 
 class Intake:
-    def __init__(self, redis: Redis, member: Membership, terms: Terms) -> None:
+    def __init__(
+        self,
+        redis: Redis,
+        member: Membership,
+        terms: Terms,
+        claim: Callable[[], Awaitable[None]],
+        claim_tokens: int,
+    ) -> None:
         self._redis = redis
         self._member = member
         self._keys = member.keys
         self._terms = terms
+        self._claim = claim
+        self._claim_tokens = claim_tokens
         self._store = LoraStore(redis, member.keys)
         self._last_line = b""
 
@@ -74,31 +88,51 @@ class Intake:
         """
         turn = {"last_line": self._last_line}
         while entries:
-            items, overtaking = await self._check(entries), []
-            for part in split_for_redis(items, lambda item: len(item.get("body", b"")), _PER_CALL):
-                found, line = await self._member.run("admit", entries=part, **turn)
-                overtaking += found
-                if turn:
-                    self._last_line, turn = line, {}
+            overtaking = []
+            async for items in self._read(entries):
+                for part in split_for_redis(await self._settle(items), _size, _PER_CALL):
+                    found, line = await self._member.run("admit", entries=part, **turn)
+                    overtaking += found
+                    if turn:
+                        self._last_line, turn = line, {}
+                if items and not overtaking:
+                    await self._claim()  # or each of its hops would wait for a turn of reading
             entries = [
                 (entry_id, dict(zip(words[::2], words[1::2], strict=True)))
                 for entry_id, words in overtaking
             ]
 
-    async def _check(self, entries: Entries) -> list[Item]:
-        keys, admission, terms = self._keys, self._member.admission, self._terms
-        reading = (read_entry(id.decode(), each, keys, admission, terms) for id, each in entries)
-        if _is_quick(entries):
-            items = list(reading)
-        else:
-            items = await asyncio.to_thread(lambda: list(reading))
-        items = await settle_tasks(items, self._store, admission, terms)
+    async def _read(self, entries: Entries) -> AsyncIterator[list[Item]]:
+        """In runs with as much prompt as an idle replica claims, which need not await the rest."""
+        items, tokens, turn_ends = [], 0, time.monotonic() + _TURN_S
+        for entry_id, fields in entries:
+            if time.monotonic() > turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = time.monotonic() + _TURN_S
+            against = self._keys, self._member.admission, self._terms
+            read = partial(read_entry, entry_id.decode(), fields, *against)
+            items.append(read() if _is_quick(fields) else await asyncio.to_thread(read))
+            tokens += items[-1].get("prompt_tokens", 0)
+            if tokens >= self._claim_tokens:
+                yield items
+                items, tokens = [], 0
+        yield items
+
+    async def _settle(self, items: list[Item]) -> list[Item]:
+        items = await settle_tasks(items, self._store, self._member.admission, self._terms)
         for item in (each for each in items if "error" in each):
-            log_request(item["id"], "refused", model=keys.name, outcome=item["error"]["code"])
+            log_request(item["id"], "refused", model=self._keys.name, outcome=item["error"]["code"])
         return items
 
 
-def _is_quick(entries: Entries) -> bool:
+def _size(item: Item) -> int:
+    return len(item.get("body", b""))
+
+
+def _is_quick(fields: dict[bytes, bytes]) -> bool:
     """However short it is, a grammar may take long to translate."""
-    values = [value for _, fields in entries for value in fields.values()]
-    return sum(map(len, values)) < _INLINE_BYTES and not any(b"guided_" in each for each in values)
+    size = sum(map(len, fields.values()))
+    if size >= _INLINE_ID_BYTES or any(b"guided_" in each for each in fields.values()):
+        return False
+    packed = fields.get(b"request")
+    return size < _INLINE_BYTES or not (packed is None or any(e in packed for e in _TEXT_FIELDS))
