@@ -12,6 +12,7 @@ from headrace_protocol.settings.worker import WorkerSettings
 from headrace_worker.building import build
 from headrace_worker.checkpoint import files
 from headrace_worker.checkpoint.description import describe
+from headrace_worker.checkpoint.pretrained import PretrainedReader
 from headrace_worker.cross.memory import fit_both_caches
 from headrace_worker.device import check_all_reduce, open_backend
 from headrace_worker.embedding.loading import load_encoder
@@ -38,14 +39,16 @@ class Loaded(NamedTuple):
     runner: Runner | EmbeddingRunner
 
 
-def load(settings: WorkerSettings, world: World | None = None) -> Loaded:
+def load(
+    settings: WorkerSettings, world: World | None = None, reader: PretrainedReader | None = None
+) -> Loaded:
     """With a `world` of several ranks, this rank's part. All of them must call it."""
     backend = open_backend(settings, local_rank() if world else 0)
     check_all_reduce(settings, backend)
     profiler = Profiler(settings.profile_steps, settings.profile_dir, backend.device)
     post_processors = load_post_processors(settings.post_processors)
-    folder = files.fetch(settings.model, files.DESCRIPTION)
-    description = describe(folder)
+    folder = reader.folder if reader else files.fetch(settings.model, files.DESCRIPTION)
+    description = describe(folder, reader)
     if description.config.model_type in ENCODERS:
         return Loaded(*load_encoder(settings, backend, profiler, folder, description))
     card = description.card

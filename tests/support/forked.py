@@ -24,6 +24,7 @@ CONTEXT.set_forkserver_preload(
         "headrace_gateway.main",
         "headrace_scheduler.main",
         "headrace_worker.main",
+        "headrace_worker.lifetime",
         "transformers.models.llama.configuration_llama",
         "transformers.models.auto.tokenization_auto",
     ]

@@ -4,10 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
-
 from headrace_protocol.errors import HeadraceError
-from headrace_worker.checkpoint.hub import download
 
 DESCRIPTION = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt"]
 WEIGHTS = ["model*.safetensors"]
@@ -19,6 +16,10 @@ def fetch(model: str, patterns: list[str], in_subfolders: bool = False) -> Path:
         return Path(model)
     if model.startswith((".", "/", "~")):
         raise HeadraceError(f"The model {model!r} is not a folder.")
+    import httpx  # a model in a folder need not wait for these
+
+    from headrace_worker.checkpoint.hub import download
+
     try:
         return download(model, patterns, in_subfolders)
     except (OSError, ValueError, httpx.HTTPError) as error:
