@@ -23,11 +23,20 @@ class Rank:
     """Even layers are one group, and odd ones another. `pages` has a list for each."""
 
     def __init__(
-        self, layers, heads, pages, role, dtype=torch.float32, device="cpu", drafter="", **settings
+        self,
+        layers,
+        heads,
+        pages,
+        role,
+        dtype=torch.float32,
+        device="cpu",
+        drafter="",
+        size=PAGES,
+        **settings,
     ):
         places = [(layer % 2, (layer - layers.start) // 2) for layer in layers]
         self.share, self.pages = KvShare(layers, heads, places), pages
-        shape = -(-len(layers) // 2), 2, PAGES, PAGE_SIZE, len(heads), HEAD_SIZE
+        shape = -(-len(layers) // 2), 2, size, PAGE_SIZE, len(heads), HEAD_SIZE
         self.cache = torch.zeros(shape, dtype=dtype, device=device)
         settings = WorkerSettings(model="none", role=role, **{"plan_secret": SECRET} | settings)
         self.exchange = Exchange(self.cache, self.share, settings)
@@ -72,10 +81,10 @@ def whole_source(**settings):
 
 
 @contextmanager
-def source_apart(transport):
+def source_apart(transport, **settings):
     """Gives the id of a process that offers "ticket", and where."""
     ours, theirs = CONTEXT.Pipe()
-    process = CONTEXT.Process(target=_offer, args=[transport, dict(os.environ), theirs])
+    process = CONTEXT.Process(target=_offer, args=[transport, settings, dict(os.environ), theirs])
     process.start()
     theirs.close()
     try:
@@ -85,8 +94,8 @@ def source_apart(transport):
         process.join()
 
 
-def _offer(transport, variables, pipe):
+def _offer(transport, settings, variables, pipe):
     os.environ.update(variables)
-    source = whole_source(kv_transport=transport)
+    source = whole_source(kv_transport=transport, **settings)
     pipe.send(source.offer("ticket"))
     pipe.recv()

@@ -5,6 +5,7 @@ import signal
 import time
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 import zmq.asyncio
@@ -12,6 +13,8 @@ import zmq.asyncio
 from headrace_protocol.replica.plan_keys import keys_from_secret
 from headrace_protocol.replica.transfers import KvSource, Offer, Pull, Transfers
 from headrace_protocol.settings.worker import WorkerSettings
+from headrace_worker.transfer import nixl_agents
+from headrace_worker.transfer.pages import joined
 from headrace_worker.transfer.source_link import SourceLink
 from tests.pools.kv_source import (
     HEADS,
@@ -161,6 +164,52 @@ def test_a_source_that_wakes_too_late_writes_nothing(transport, monkeypatch):
     another = whole_source(kv_transport=transport)
     source = another.offer("ticket")
     wait_until(lambda: not pull(rank, [source]).error)  # a new agent may need over 2 s to connect
+
+
+@_NIXL
+def test_a_dead_source_is_forgotten_and_another_is_not(monkeypatch):
+    forgotten = []
+
+    def noting_agent(make=nixl_agents._sleeping_agent):
+        agent = make()
+        remove = agent.remove_remote_agent
+        agent.remove_remote_agent = lambda name: forgotten.append(remove(name))
+        return agent
+
+    monkeypatch.setattr(nixl_agents, "_sleeping_agent", noting_agent)
+    rank, other = puller(kv_transport="nixl"), whole_source(kv_transport="nixl")
+    living = other.offer("ticket")
+    with source_apart("nixl") as (_, source):
+        assert not any(pull(rank, [each]).error for each in (source, living))
+        assert not forgotten
+
+    wait_until(lambda: forgotten)
+    assert not pull(rank, [living]).error
+    assert len(forgotten) == 1
+
+
+@_NIXL
+@_GPU
+def test_the_gpu_memory_of_a_dead_source_is_freed():
+    settings = {"kv_transport": "nixl", "device": "cuda"}
+    rank, size = puller(**settings), 2**20
+    with source_apart("nixl", device="cuda", size=size) as (_, source):
+        assert not pull(rank, [source]).error
+        assert all(map(rank.has, range(LAYERS)))
+        free, _ = torch.cuda.mem_get_info()
+
+    cache_bytes = rank.cache.nbytes // PAGES * size
+    wait_until(lambda: torch.cuda.mem_get_info()[0] >= free + cache_bytes, timeout=10)
+
+
+def test_runs_are_joined_only_where_they_adjoin_on_both_sides():
+    ours = np.array([[start, 10, 0] for start in (130, 100, 120, 110, 150)], np.uint64)
+    theirs = np.array([[start, 10, 1] for start in (710, 500, 700, 510, 720)], np.uint64)
+
+    targets, origins = joined(ours, theirs)
+
+    assert targets.tolist() == [[100, 20, 0], [120, 20, 0], [150, 10, 0]]
+    assert origins.tolist() == [[500, 20, 1], [700, 20, 1], [720, 10, 1]]
 
 
 def test_a_puller_may_come_before_the_plan_of_its_offer():

@@ -5,13 +5,14 @@ import ipaddress
 import os
 import secrets
 import time
+from collections import Counter
 from importlib.util import find_spec
 from math import prod
 from typing import Any
 
 from headrace_protocol.errors import HeadraceError
 from headrace_protocol.settings.worker import WorkerSettings
-from headrace_worker.transfer.pages import Block, Geometry
+from headrace_worker.transfer.pages import Block, Geometry, joined
 from headrace_worker.transfer.source_link import TransferError
 
 _POLL_S = 0.0005
@@ -24,8 +25,11 @@ def uses_nixl(settings: WorkerSettings, is_gpu: bool) -> bool:
         raise HeadraceError("kv_transport is nixl, which needs `pip install 'headrace[nixl]'`.")
     if ipaddress.ip_address(settings.kv_host).is_loopback:  # or UCX listens on every interface
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
-    if is_gpu:  # or, without NVLink, UCX reads a neighbour's GPU memory over TCP
+    if is_gpu:
+        # Or, without NVLink, UCX reads a neighbour's GPU memory over TCP.
         os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        # Or it keeps a dead neighbour's cache mapped, and so allocated, even once it is forgotten.
+        os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     is_wanted = settings.kv_transport == "nixl" or (settings.kv_transport == "auto" and is_gpu)
     return is_wanted and is_installed
@@ -37,7 +41,7 @@ class Agent:
         self.nixl.register_memory([(own.address, prod(own.shape), max(own.gpu, 0), "")], _kind(own))
         self.metadata: bytes = self.nixl.get_agent_metadata()
         self.names: dict[bytes, str] = {}  # of other agents, by their metadata
-        self.num_reads = 0
+        self.reads: Counter[bytes] = Counter()  # under way, likewise
 
 
 class NixlReader:
@@ -54,23 +58,32 @@ class NixlReader:
 
     async def read(self, metadata: bytes, source: Geometry, theirs: Block, ours: Block) -> None:
         agent = self.open()
-        agent.num_reads += 1
+        agent.reads[metadata] += 1
         failure = await self._try(agent, metadata, source, theirs, ours)
-        agent.num_reads -= 1
+        agent.reads[metadata] -= 1
         if failure:
             self._agent = None if self._agent is agent else self._agent
-            while agent.num_reads:  # noqa: ASYNC110  # reads from other sources may finish
+            while agent.reads.total():  # noqa: ASYNC110  # reads from other sources may finish
                 await asyncio.sleep(_POLL_S)
             agent.nixl = None
             raise TransferError(failure)
+
+    async def forget(self, metadata: bytes) -> None:
+        """A source on this machine keeps its GPU memory, even when it is dead, until then."""
+        while self._agent and self._agent.reads[metadata]:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_S)
+        if self._agent and metadata in self._agent.names:
+            self._agent.nixl.remove_remote_agent(self._agent.names.pop(metadata))
+            del self._agent.reads[metadata]
 
     async def _try(
         self, agent: Agent, metadata: bytes, source: Geometry, theirs: Block, ours: Block
     ) -> str:
         """Returns what went wrong, rather than an exception whose frames keep the agent alive."""
         nixl, by_page = agent.nixl, source.is_whole(theirs) and self._own.is_whole(ours)
-        local = nixl.get_xfer_descs(self._own.runs(ours, by_page), _kind(self._own))
-        remote = nixl.get_xfer_descs(source.runs(theirs, by_page), _kind(source))
+        targets, origins = joined(self._own.runs(ours, by_page), source.runs(theirs, by_page))
+        local = nixl.get_xfer_descs(targets, _kind(self._own))
+        remote = nixl.get_xfer_descs(origins, _kind(source))
         until = time.monotonic() + self._silence_s
         try:
             if metadata not in agent.names:

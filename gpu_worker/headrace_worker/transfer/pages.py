@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+Runs = NDArray[np.uint64]  # rows of address, length and device
+
 
 class Block(NamedTuple):
     """Every token of some pages, for some layers and heads, all in one cache's own numbers."""
@@ -40,8 +42,8 @@ class Geometry(NamedTuple):
     def is_whole(self, block: Block) -> bool:
         return block.end_head - block.first_head == self.shape[4]
 
-    def runs(self, block: Block, by_page: bool) -> NDArray[np.uint64]:
-        """Rows of address, length and device: one for each page, or else for each token."""
+    def runs(self, block: Block, by_page: bool) -> Runs:
+        """One for each page, or else for each token."""
         _, _, pages, tokens, heads, size = self.shape
         planes = np.add.outer(np.multiply(block.places, 2), range(2))
         rows = np.add.outer(planes * pages, block.pages) * tokens
@@ -50,6 +52,17 @@ class Geometry(NamedTuple):
         starts = self.address + (rows.ravel() * heads + block.first_head) * size
         length = (block.end_head - block.first_head) * size * (tokens if by_page else 1)
         return np.stack(np.broadcast_arrays(starts, length, max(self.gpu, 0)), 1).astype(np.uint64)
+
+
+def joined(ours: Runs, theirs: Runs) -> tuple[Runs, Runs]:
+    """The same bytes in fewer runs: those that adjoin on both sides become one."""
+    both = np.stack([ours, theirs])[:, np.argsort(ours[:, 0])]
+    starts, lengths = both[..., 0], both[..., 1]
+    is_apart = (starts[:, 1:] != starts[:, :-1] + lengths[:, :-1]).any(axis=0)
+    firsts = np.flatnonzero(np.concatenate([[True], is_apart]))
+    fewer = np.ascontiguousarray(both[:, firsts])
+    fewer[..., 1] = np.add.reduceat(lengths, firsts, axis=1)
+    return fewer[0], fewer[1]
 
 
 class Pages:

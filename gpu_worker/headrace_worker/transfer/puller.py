@@ -64,6 +64,7 @@ class Puller:
         self._connect = connect
         self._nixl = nixl
         self._requires_nixl = requires_nixl
+        self._watches: dict[bytes, asyncio.Task[None]] = {}  # of sources, by NIXL's metadata
 
     async def pull(self, pull: Pull) -> int:
         """Returns the bytes. Even if it raises, it has stopped writing."""
@@ -76,6 +77,9 @@ class Puller:
         with closing(self._connect(part.source.address)) as link:
             fields, metadata = unpack(await link.ask("describe", ticket))
             self._check(source := Geometry(*fields), metadata)
+            if self._nixl and metadata and metadata not in self._watches:
+                watch = self._watch(self._nixl, part.source.address, metadata)
+                self._watches[metadata] = asyncio.create_task(watch)
             async for theirs, block in self._written(link, ticket, part, source, ours):
                 if self._nixl and metadata:
                     await self._nixl.read(metadata, source, theirs, block)
@@ -85,6 +89,12 @@ class Puller:
             # Had the offer ended meanwhile, another request might have overwritten its pages.
             await link.ask("confirm", ticket)
         return total
+
+    async def _watch(self, nixl: NixlReader, address: str, metadata: bytes) -> None:
+        with closing(self._connect(address)) as link:
+            await link.until_gone()
+        del self._watches[metadata]
+        await nixl.forget(metadata)
 
     async def _written(
         self, link: SourceLink, ticket: str, part: Part, source: Geometry, ours: Tables

@@ -1,4 +1,4 @@
-"""One pull's connection to one rank of the replica that made the offer."""
+"""A connection to one rank of the replica that made an offer."""
 
 import asyncio
 from itertools import count
@@ -47,6 +47,9 @@ class SourceLink:
         self._socket.disable_monitor()
         self._breaks.close(linger=0)
         self._socket.close(linger=0)
+
+    async def until_gone(self) -> None:
+        await self._breaks.poll()
 
     async def ask(self, name: str, *arguments: Any) -> bytes:
         try:
