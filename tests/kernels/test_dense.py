@@ -9,7 +9,7 @@ from headrace_kernels.operands import Layout, Linear, Norm, Residual
 from tests.support.backends import HAS_GPU, each_form
 
 # One row, a few, and many each take their own kernel. No size is a power of two.
-ROWS = [1, 5, 16, 37, *([192, 300, 1100] if HAS_GPU else [])]
+ROWS = [1, 5, 16, 37, *([30, 150, 192, 300, 1100] if HAS_GPU else [])]
 HIDDEN, INNER = (1152, 2896) if HAS_GPU else (136, 40)
 
 

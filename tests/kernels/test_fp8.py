@@ -9,7 +9,7 @@ from tests.support.backends import FP8_FORMS, HAS_GPU, each_form
 from tests.support.e4m3 import rounded_by_row
 
 TUNED = {name: form for name, form in FP8_FORMS.items() if name != "plain"}
-ROWS = [1, 5, 16, 37, *([100, 192, 250, 300, 1100] if HAS_GPU else [])]
+ROWS = [1, 5, 16, 37, *([30, 100, 192, 250, 300, 1100] if HAS_GPU else [])]
 SIZES = [(1152, 2896), (4096, 14336)] if HAS_GPU else [(144, 48)]
 
 

@@ -21,14 +21,15 @@ HIDDEN, INNER = (1168, 2896) if HAS_GPU else (272, 144)
 def tiles_of_some_rows():
     """One of each shape that is chosen on an H100, for models from 0.1 to 30 billion weights."""
     widths = [512 * each for each in (1, 2, 3, 5, 7, 8, 12, 20, 28, 44, 56, 74)]
-    sizes = product((64, 128, 192, 256), widths, (1024, 4096, 14336), (False, True))
+    sizes = product((16, 32, 64, 128, 192, 256), widths, (1024, 4096, 14336), (False, True))
     tiles = (
         some_rows.choose_tile(Product(m, n, k, 2, False, adds, 132)) for m, n, k, adds in sizes
     )
     return list({tile[:3]: tile for tile in tiles if tile}.values())
 
 
-SOME = tiles_of_some_rows() if HAS_GPU else [some_rows.Tile(128, 64, 64, 128, 4, 3, 3, 128)]
+SOME = [some_rows.Tile(*rows, 64, 128, 4, 3, 3, 128) for rows in [(128, 64), (32, 0)]]
+SOME = tiles_of_some_rows() if HAS_GPU else SOME
 CASES = [(tile, tile.rows + tile.more_rows + 150) for tile in SOME]
 CASES += [(many_rows.Tile(3), 2200 if HAS_GPU else 140), (few_rows.Tile(8, 1024, 4, 1, 512), 1)]
 

@@ -12,7 +12,7 @@ from headrace_kernels.gpu import experts, few_rows, many_rows, some_rows
 from headrace_kernels.gpu.activation import activate
 from headrace_kernels.gpu.chaining import tuned_for
 from headrace_kernels.gpu.norm import add_and_norm
-from headrace_kernels.gpu.product import ROW_STEP, Product
+from headrace_kernels.gpu.product import FEWER_ROWS, ROW_STEP, Product
 from headrace_kernels.gpu.quantize import quantize
 from headrace_kernels.operands import Linear, Norm, Residual, Rows
 
@@ -101,7 +101,7 @@ def rows_to_compile(linears: Iterable[Linear], most: int) -> list[int]:
     kinds += [each._replace(activation=None) for each in kinds if each.site]  # `expand` applies it
     dense = [each for each in kinds if each.weight.dim() == 2]
     least: dict[tuple[object, ...], int] = {}
-    for rows in [1, 2, *range(ROW_STEP, most + ROW_STEP, ROW_STEP)]:
+    for rows in [2, *FEWER_ROWS, *range(ROW_STEP, most + ROW_STEP, ROW_STEP)]:
         tiles = tuple(choose_tile(rows, each, adds) for each in dense for adds in (False, True))
         of_experts = len(dense) < len(kinds) and experts.size_class(rows)
         least.setdefault((*tiles, of_experts), min(rows, most))

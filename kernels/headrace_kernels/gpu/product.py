@@ -6,10 +6,15 @@ from headrace_kernels.gpu.chaining import processors
 from headrace_kernels.operands import GATED, Linear
 
 ROW_STEP = 64
+FEWER_ROWS = 1, 16, 32
+
+
+def row_class(rows: int) -> int:
+    return next((each for each in FEWER_ROWS if rows <= each), -(-rows // ROW_STEP) * ROW_STEP)
 
 
 class Product(NamedTuple):
-    rows: int  # 1, 16, or rounded up to ROW_STEP, so that there are few choices to compile
+    rows: int  # rounded up by `row_class`, so that there are few choices to compile
     outputs: int
     inputs: int
     item_bytes: int
@@ -19,11 +24,10 @@ class Product(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, linear: Linear, adds: bool) -> "Product":
-        step = 1 if rows == 1 else 16 if rows <= 16 else ROW_STEP
         weight = linear.weight
         outputs, inputs = weight.shape
         return cls(
-            -(-rows // step) * step, outputs, inputs, weight.element_size(),
+            row_class(rows), outputs, inputs, weight.element_size(),
             linear.activation in GATED, adds, processors(weight.device),
         )  # fmt: skip
 

@@ -1,7 +1,8 @@
 """Products for up to a few hundred rows, as tiles that all run at once.
 
 A weight with few outputs is also cut along its inputs. Each cut yields one term of the result, and
-the next norm adds them up.
+the next norm adds them up. The matrix units take 64 rows at a time, so for fewer, the weight and
+the rows change places.
 """
 
 from typing import NamedTuple
@@ -43,7 +44,7 @@ def choose_tile(product: Product) -> Tile | None:
         return None
     options = [
         option
-        for height in (64, 128, 192)
+        for height in (16, 32, 64, 128, 192)
         for outputs in (32, 64, 128, 256)
         for terms in ((1, 2, 3, 4) if product.adds else (1,))
         if (option := _costed_tile(product, height, outputs, terms))
@@ -53,8 +54,9 @@ def choose_tile(product: Product) -> Tile | None:
 
 def _costed_tile(p: Product, height: int, outputs: int, terms: int) -> tuple[float, Tile] | None:
     """The cost is what the busiest processor reads. None if not all the tiles can run at once."""
-    rows = max(p.rows, 64)
-    if rows % height:
+    is_low = height < 64
+    rows = p.rows if is_low else max(p.rows, 64)
+    if rows % height or (is_low and (height != rows or outputs < 64)):
         return None
     resident = triton.cdiv(rows // height * triton.cdiv(p.outputs, outputs) * terms, p.processors)
     depth_bytes = (_SHARED_BYTES // resident - 2048 * (resident > 1)) // (height + outputs)
@@ -62,7 +64,10 @@ def _costed_tile(p: Product, height: int, outputs: int, terms: int) -> tuple[flo
         return None
     cost = resident * (_ROW_COST * height + outputs) * p.row_bytes / terms
     cost += _TERM_COST * (terms - 1) * p.rows * p.outputs / p.processors
-    input_bytes = 256 if depth_bytes >= 4 * 256 else 128
+    # Memory delivers longer pieces of a row faster, and a low tile needs few of them in flight.
+    pieces, least_stages = ((512, 256), 3) if is_low else ((256,), 4)
+    input_bytes = next((each for each in pieces if depth_bytes >= least_stages * each), 128)
+    ahead = min(_AHEAD_BYTES, p.outputs * p.row_bytes // 3)
     first_rows = min(height, 128)
     return cost, Tile(
         first_rows,
@@ -72,7 +77,7 @@ def _costed_tile(p: Product, height: int, outputs: int, terms: int) -> tuple[flo
         warps=8 if height * outputs > 128 * 128 or outputs < height == 128 else 4,
         stages=min(depth_bytes // input_bytes, 8),
         terms=terms,
-        ahead_bytes=triton.cdiv(_AHEAD_BYTES, p.outputs * terms * 128) * 128,
+        ahead_bytes=triton.cdiv(ahead, p.outputs * terms * 128) * 128,
     )
 
 
@@ -107,33 +112,38 @@ def _multiply(
     ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, MORE_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    m, n = tl.program_id(0) * (BLOCK_M + MORE_M), tl.program_id(1) * BLOCK_N
+    top, n = tl.program_id(0) * (BLOCK_M + MORE_M), tl.program_id(1) * BLOCK_N
+    # The copy engine is slow past a tensor's end, so a last block rather repeats some rows.
+    m = tl.maximum(tl.minimum(top, rows - BLOCK_M), 0)
+    more_m = tl.maximum(tl.minimum(top + BLOCK_M, rows - MORE_M), 0)
     term = tl.program_id(2)
     start = term * span
     if CHAINED:
-        asked = tl.where(m == 0, tl.minimum(outputs - n, BLOCK_N), 0)
+        asked = tl.where(top == 0, tl.minimum(outputs - n, BLOCK_N), 0)
         first = weight_start + n.to(tl.int64) * inputs + start
         prefetch_rows(first, asked, inputs, tl.minimum(ahead, inputs - start))
     await_inputs(CHAINED)
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    IS_LOW: tl.constexpr = BLOCK_M < 64
+    sums = tl.zeros((BLOCK_N, BLOCK_M) if IS_LOW else (BLOCK_M, BLOCK_N), tl.float32)
     if more_x is not None:
         more_sums = tl.zeros((MORE_M, BLOCK_N), tl.float32)
     for k in range(start, start + span, BLOCK_K):
         right, left = weight.load([n, k]), x.load([m, k])
         if more_x is not None:
-            more_left = more_x.load([m + BLOCK_M, k])
-        sums = tl.dot(left, right.T, sums)
+            more_left = more_x.load([more_m, k])
+        sums = tl.dot(right, left.T, sums) if IS_LOW else tl.dot(left, right.T, sums)
         if more_x is not None:
             more_sums = tl.dot(more_left, right.T, more_sums)
+    if IS_LOW:
+        sums = sums.T
     out += term * rows * width
     y = finished(sums, row_scales, scales, bias, m, n, rows, outputs, ACTIVATION, term)
     _store(out, y, m, rows, width)
     if more_x is not None:
-        m += BLOCK_M
         more_y = finished(
-            more_sums, row_scales, scales, bias, m, n, rows, outputs, ACTIVATION, term
+            more_sums, row_scales, scales, bias, more_m, n, rows, outputs, ACTIVATION, term
         )
-        _store(out, more_y, m, rows, width)
+        _store(out, more_y, more_m, rows, width)
 
 
 @triton.jit
