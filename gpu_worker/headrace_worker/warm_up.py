@@ -18,7 +18,7 @@ def take_working_memory(probe: Runner) -> None:
 
 
 def warm_up(runner: Runner, model: Decoder, cuda_graphs: bool, world: World | None) -> None:
-    from headrace_kernels.gpu.attention import LONG_CHUNK_ROWS
+    from headrace_kernels.gpu.attention.short_chunks import MOST_ROWS
     from headrace_kernels.gpu.linear import rows_to_compile
 
     capacity, products = runner.capacity, model.products
@@ -30,7 +30,9 @@ def warm_up(runner: Runner, model: Decoder, cuda_graphs: bool, world: World | No
         own_rows = {count for its in world.gather("rows", counts) for count in its}
         counts = sorted({min(count * world.grid.cp, most) for count in own_rows})
     shapes = _with_variants(graph_shapes(capacity, weights), runner)
-    prompts = [Shape(rows, 1, 0, 1) for rows in [*counts, min(LONG_CHUNK_ROWS, most)]]
+    long = min(MOST_ROWS + 1, most)
+    prompts = [Shape(rows, 1, 0, 1) for rows in counts]
+    prompts += [Shape(long, 1, 0, 1, context=context) for context in (0, long)]
     decodes = [min(2**power, capacity.slots) for power in range(capacity.slots.bit_length() + 1)]
     mixed = [Shape(count, 1, count, count) for count in decodes]
     for feed in runner.feeds:

@@ -74,6 +74,7 @@ class Layout(NamedTuple):
     chunk_ends: Tensor  # [chunks]: the position after each chunk's last
     decode_parts: Tensor  # [parts, PART_FIELDS], from `split_decodes`
     position_ids: Tensor | None = None  # [rows]: for RoPE or learned positions, if not `positions`
+    chunk_context: int = 0  # at least the sum of `chunk_ends`, or 0 if the host does not know it
 
     @property
     def model_positions(self) -> Tensor:

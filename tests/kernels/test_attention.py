@@ -39,6 +39,7 @@ def run_step(form, layer, table, sequences, chunks, decodes, spare_rows):
         form.ints([slot for slot, _, _ in padded_chunks]),
         form.ints([end for _, _, end in padded_chunks]),
         form.ints(parts),
+        chunk_context=sum(end for _, _, end in chunks) + 3,
     )
     qkv = torch.stack([sequences[slot][at] for slot, at in rows + padding])
     qkv[len(rows) :] = torch.nan
@@ -139,6 +140,27 @@ def test_flash_attn_is_given_no_stale_page():
     assert live.tolist() == [[2, 2, 2, 3, 4, 4], [6] * 6, [12] * 6]
 
 
+@each_form({name: form for name, form in FP8_FORMS.items() if name != "plain"})
+@pytest.mark.parametrize(("window", "firsts"), [(None, [0, 0]), (16, [32, 0])])
+def test_widened_rows_are_what_each_chunk_sees_and_then_zeros(form, window, firsts):
+    from headrace_kernels.gpu.attention.widening import in_sight, widen
+
+    cache = form.random(2, 10, PAGE, 3, 64).to(torch.float8_e4m3fn)
+    table, slots, ends = form.ints(torch.randperm(10).view(2, 5)), [1, 0], [67, 5]
+    chunks = map(form.ints, ([0, 20, 25, 25], [*slots, 0], [*ends, 0]))  # the last is padding
+    layout = Layout(None, None, table, *chunks, None, chunk_context=75)
+
+    cells, bounds = in_sight(layout, PAGE, window)
+    wide = widen(cache, cells, form.dtype)
+
+    by_slot = cache.to(form.dtype)[:, table].flatten(2, 3)
+    seen = [by_slot[:, s, a:b] for s, a, b in zip(slots, firsts, ends, strict=True)]
+    count = sum(ends) - sum(firsts)
+    assert bounds.tolist() == [0, ends[0] - firsts[0], count, count]
+    assert torch.equal(wide[:, :count], torch.cat(seen, dim=1))
+    assert not wide[:, count:].any()
+
+
 @pytest.mark.skipif("triton-float32" not in FORMS, reason="needs Triton")
 @pytest.mark.parametrize("chosen", [{}, {"ENABLED": "0", "DIR": "elsewhere"}])
 def test_flash_attn_keeps_its_kernels_at_home_unless_told_otherwise(chosen, tmp_path, monkeypatch):
@@ -211,3 +233,13 @@ def test_parts_cover_each_context_once_and_fit_their_buffer(lengths, kv_heads):
             assert start == covered[row]
             covered[row] = end
     assert covered == lengths
+
+
+def test_the_last_of_many_parts_are_short():
+    parts = np.empty((most_parts(64, 8), PART_FIELDS), np.int32)
+
+    split_decodes(parts, 0, np.arange(64), np.full(64, 3000, np.int32), 8)
+
+    sizes = [end - start for _, _, start, end, _, index, count, _ in parts if count and not index]
+    assert sizes == sorted(sizes, reverse=True)
+    assert (sizes[0], sizes[-1]) == (1536, 256)

@@ -143,9 +143,11 @@ def test_graphs_and_eager_steps_agree(folder):
 def test_fp8_logits_are_as_close_to_float32_as_those_of_the_cpu_form(folder, prompt_attention):
     """Rounding to FP8 magnifies any difference, so the two cannot be compared with each other."""
     settings = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+    # In a graph, flash-attn is never given an FP8 cache.
+    on_gpu = {"prompt_attention": prompt_attention, "cuda_graphs": prompt_attention == "triton"}
     requests = overlapping_requests(24)
 
-    outputs, ours = served_logits(folder, requests, prompt_attention=prompt_attention, **settings)
+    outputs, ours = served_logits(folder, requests, **on_gpu, **settings)
 
     errors = row_errors(ours, reference_logits(folder, requests, outputs, torch.float32))
     shortest = min(range(len(requests)), key=lambda n: len(requests[n].input_token_ids))

@@ -144,7 +144,8 @@ class SpeculativeRunner(Runner):
         model, needs, shifts = self._model, self._needs, _position_shifts(step, inputs)
         fed = self._controller.feed(step) if step else None
         place_decodes(inputs, self._trees.positions)
-        embedded, attends = self._enter(inputs, self._shifted(inputs.positions, shifts), section)
+        position_ids = self._shifted(inputs.positions, shifts)
+        embedded, attends = self._enter(shape, inputs, position_ids, section)
         takes_every_row = bool(step and step.reads_hidden) or not shape.chunks
         is_whole = takes_every_row or (needs.follows and not needs.taps)
         wanted = None if is_whole else inputs.sample_rows

@@ -26,6 +26,7 @@ class Shape(NamedTuple):
     samples: int
     drafts: int = 0  # each row is the root of a tree with so many more
     variant: str = ""  # the name of a feed that launches more in it
+    context: int = 0  # the sum of the chunks' ends, which a graph cannot know
 
     @classmethod
     def of(cls, plan: Plan) -> "Shape":
@@ -33,7 +34,9 @@ class Shape(NamedTuple):
         if not plan.chunks:
             return cls.of_decodes(decodes, plan.drafts)
         rows = len(plan.chunk_tokens) + decodes
-        return cls(rows, len(plan.chunks) // 4, decodes, sum(plan.chunks[3::4]) + decodes)
+        samples = sum(plan.chunks[3::4]) + decodes
+        context = sum(plan.chunks[1::4]) + len(plan.chunk_tokens)
+        return cls(rows, len(plan.chunks) // 4, decodes, samples, context=context)
 
     @classmethod
     def of_decodes(cls, count: int, drafts: int = 0) -> "Shape":

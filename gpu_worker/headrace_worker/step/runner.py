@@ -81,9 +81,9 @@ class Runner:
         self._sampled = self._slots.sampling.last_token
         self.feeds, self.errands = feeds, errands
         self.movers = [Mover(cache, capacity, model.kernels)]  # of each cache with these pages
-        self.largest = Shape(
-            capacity.step_tokens, MAX_CHUNKS_PER_PLAN, capacity.slots, capacity.slots
-        )
+        rows, slots = capacity.step_tokens, capacity.slots
+        context = rows + capacity.max_seq_len
+        self.largest = Shape(rows, MAX_CHUNKS_PER_PLAN, slots, slots, context=context)
         words = words_for(self.largest, self._kv_heads) + 2 * self._slots.usual_changes
         self._inputs = torch.zeros(words, dtype=torch.int32, device=model.device)
         self._lanes = deque(self._new_lane() for _ in range(capacity.plans_in_flight))
@@ -244,7 +244,7 @@ class Runner:
 
     def _plain_step(self, shape: Shape, inputs: Inputs[Tensor], section: Section) -> list[Tensor]:
         kernels, state = self._model.kernels, self._slots.sampling
-        embedded, attends = self._enter(inputs, None, section)
+        embedded, attends = self._enter(shape, inputs, None, section)
         wanted = inputs.sample_rows if shape.chunks else None
         logits = self._model.logits(embedded, attends, self._caches, wanted, section)
         if logits is None:
@@ -259,7 +259,7 @@ class Runner:
     ) -> Tensor:
         """With stages and collectors, outside a graph, and so with no padding."""
         fed = self._controller.feed(step)
-        embedded, attends = self._enter(inputs, fed.position_ids, section)
+        embedded, attends = self._enter(shape, inputs, fed.position_ids, section)
         wanted = inputs.sample_rows if shape.chunks and not step.reads_hidden else None
         residual = self._model.stream(embedded, attends, self._caches, wanted, section)
         return self._controller.finish(step, fed, residual, inputs, section)
@@ -269,7 +269,7 @@ class Runner:
             feed.end(self._sampled)
 
     def _enter(
-        self, inputs: Inputs[Tensor], position_ids: Tensor | None, section: Section
+        self, shape: Shape, inputs: Inputs[Tensor], position_ids: Tensor | None, section: Section
     ) -> tuple[Tensor, list[Attend]]:
         """What the layers take: the embedded rows, and each group's attention."""
         first_table, *other_tables = self._slots.page_tables
@@ -282,6 +282,7 @@ class Runner:
             inputs.chunk_ends,
             inputs.decode_parts,
             position_ids,
+            shape.context if shape.context <= self.largest.context else 0,  # or memory would lack
         )
         embedded, layout = self._embed(inputs.tokens, layout, section)
         layouts = [layout, *(layout._replace(page_table=table) for table in other_tables)]

@@ -45,43 +45,35 @@ def without_stale_pages(pages: Tensor, layout: Layout, page_size: int, window: i
     return pages.gather(1, columns)
 
 
-def attend_chunks(queries: Tensor, layer: AttentionLayer, layout: Layout, pages: Tensor) -> Tensor:
+def attend_to_pages(
+    queries: Tensor, layer: AttentionLayer, layout: Layout, pages: Tensor
+) -> Tensor:
     """Shaped like `queries`, with only the chunks' rows written. `pages` has a row a chunk."""
+    where = {"seqused_k": layout.chunk_ends, "page_table": pages}
+    return _attend(queries, layer, layout, layer.cache, **where)
+
+
+def attend_to_rows(
+    queries: Tensor, layer: AttentionLayer, layout: Layout, kv: Tensor, bounds: Tensor
+) -> Tensor:
+    """The same, where a chunk sees the rows of `kv` between its two `bounds`, up to its own."""
+    return _attend(queries, layer, layout, kv, cu_seqlens_k=bounds)
+
+
+def _attend(
+    queries: Tensor, layer: AttentionLayer, layout: Layout, kv: Tensor, **where: Tensor
+) -> Tensor:
     from flash_attn.cute import flash_attn_varlen_func
 
     out: Tensor
     out, _ = flash_attn_varlen_func(
         queries,
-        layer.cache[0],
-        layer.cache[1],
+        kv[0],
+        kv[1],
         cu_seqlens_q=layout.chunk_rows,
-        seqused_k=layout.chunk_ends,
-        page_table=pages,
         softmax_scale=layer.scale,
         causal=True,
-        window_size=_window(layer),
+        window_size=(None, None) if layer.window is None else (layer.window - 1, 0),
+        **where,
     )
     return out
-
-
-def attend_within_chunks(
-    by_head: Tensor, layer: AttentionLayer, layout: Layout
-) -> tuple[Tensor, Tensor]:
-    """As if nothing came before each chunk. Also gives the log of each softmax's denominator."""
-    from flash_attn.cute import flash_attn_varlen_func
-
-    kv_heads = layer.cache.shape[3]
-    out, log_totals = flash_attn_varlen_func(
-        *by_head.split([layer.heads, kv_heads, kv_heads], dim=1),
-        cu_seqlens_q=layout.chunk_rows,
-        cu_seqlens_k=layout.chunk_rows,
-        softmax_scale=layer.scale,
-        causal=True,
-        window_size=_window(layer),
-        return_lse=True,
-    )
-    return out, log_totals
-
-
-def _window(layer: AttentionLayer) -> tuple[int | None, int | None]:
-    return (None, None) if layer.window is None else (layer.window - 1, 0)

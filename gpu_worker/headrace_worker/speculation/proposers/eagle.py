@@ -119,7 +119,7 @@ class Eagle(Proposer):
 
     def _embed(self, tokens: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         nothing = slots[:0]
-        layout = Layout(slots, positions, self.seats.page_table, *[nothing] * 4)
+        layout = Layout(slots, positions, self.seats.page_table, nothing, nothing, nothing, nothing)
         last_token = self.seats.sampling.last_token
         return self._target.kernels.embed(tokens, last_token, layout, self._head.embedding, None)
 

@@ -1,25 +1,21 @@
 """A step's attention: rotate and store every row, then attend for chunks and for decodes."""
 
-from functools import cache
+from functools import cache, partial
 
 from torch import Tensor
 
 from headrace_kernels import fp8
 from headrace_kernels.gpu import flash as flash_attention
-from headrace_kernels.gpu.attention import decode, prompt, short_chunks
+from headrace_kernels.gpu.attention import decode, prompt, short_chunks, widening
 from headrace_kernels.gpu.attention.rotation import rotate_and_store
 from headrace_kernels.interface import Attend
 from headrace_kernels.operands import AttentionLayer, Layout
 
-# flash-attn cannot read FP8 pages, so it gets each chunk's own keys and values alone, and a second
-# kernel adds the past. That pays for chunks of about this many rows and more.
-LONG_CHUNK_ROWS = 512
-
 
 def attention(layout: Layout, flash: bool) -> Attend:
     has_chunks = len(layout.chunk_slots) > 0
-    has_long_chunks = len(layout.slots) >= LONG_CHUNK_ROWS * len(layout.chunk_slots)
     has_flash, may_fuse = has_chunks and flash, not has_chunks and layout.position_ids is None
+    in_sight = cache(partial(widening.in_sight, layout))
 
     @cache
     def live_pages(page_size: int, window: int | None) -> Tensor:
@@ -31,21 +27,19 @@ def attention(layout: Layout, flash: bool) -> Attend:
         )
 
     def attend(qkv: Tensor, layer: AttentionLayer) -> Tensor:
-        by_head = qkv.view(len(qkv), -1, layer.cache.shape[-1])
-        queries = by_head[:, : layer.heads]
-        is_fp8 = layer.cache.dtype == fp8.DTYPE
-        in_two = has_flash and is_fp8 and has_long_chunks
+        queries = qkv.view(len(qkv), -1, layer.cache.shape[-1])[:, : layer.heads]
+        sight = layer.cache.shape[2], layer.window
         decodes_rotate = may_fuse and decode.can_rotate(layer)
         if not decodes_rotate:
-            rotate_and_store(qkv, layer, layout, keep=in_two)
-        if in_two:
-            out, log_totals = flash_attention.attend_within_chunks(by_head, layer, layout)
-            prompt.add_the_past(out, log_totals, queries, layer, layout)
-        elif has_chunks and (parts := short_chunks.count_parts(len(qkv), layer)) > 1:
+            rotate_and_store(qkv, layer, layout)
+        if has_chunks and (parts := short_chunks.count_parts(len(qkv), layer)) > 1:
             out = short_chunks.attend_chunks(queries, layer, layout, parts)
-        elif has_flash and not is_fp8:
-            live = live_pages(layer.cache.shape[2], layer.window)
-            out = flash_attention.attend_chunks(queries, layer, layout, live)
+        elif has_flash and layer.cache.dtype != fp8.DTYPE:
+            out = flash_attention.attend_to_pages(queries, layer, layout, live_pages(*sight))
+        elif has_flash and layout.chunk_context:
+            cells, bounds = in_sight(*sight)
+            kv = widening.widen(layer.cache, cells, qkv.dtype)
+            out = flash_attention.attend_to_rows(queries, layer, layout, kv, bounds)
         elif has_chunks:
             out = prompt.attend_chunks(queries, layer, layout)
         else:

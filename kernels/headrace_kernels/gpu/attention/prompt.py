@@ -4,38 +4,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace_kernels.gpu.attention.paged_softmax import LOG2_E, attend_over_pages, passed_pages
+from headrace_kernels.gpu.attention.paged_softmax import attend_over_pages, passed_pages
 from headrace_kernels.operands import AttentionLayer, Layout
 
 _CHUNKS_AT_ONCE = 128
-
-
-def attend_chunks(queries: Tensor, layer: AttentionLayer, layout: Layout) -> Tensor:
-    """Shaped like `queries`, with only the chunks' rows written."""
-    out = queries.new_empty(queries.shape)
-    _launch(out, None, queries, layer, layout)
-    return out
-
-
-def add_the_past(
-    out: Tensor, log_totals: Tensor, queries: Tensor, layer: AttentionLayer, layout: Layout
-) -> None:
-    """Extend attention within each chunk to the positions before it. `log_totals` is by head."""
-    _launch(out, log_totals, queries, layer, layout)
 
 
 def chunk_block(chunks: int) -> int:
     return int(max(_CHUNKS_AT_ONCE, triton.next_power_of_2(chunks)))
 
 
-def _launch(
-    out: Tensor, log_totals: Tensor | None, queries: Tensor, layer: AttentionLayer, layout: Layout
-) -> None:
+def attend_chunks(queries: Tensor, layer: AttentionLayer, layout: Layout) -> Tensor:
+    """Shaped like `queries`, with only the chunks' rows written."""
+    out = queries.new_empty(queries.shape)
     _, _, page_size, kv_heads, size = layer.cache.shape
     chunks, block_d = len(layout.chunk_slots), max(triton.next_power_of_2(size), 16)
     block = 64 if block_d * queries.element_size() <= 256 else 32
     _attend[len(queries) // block + chunks, layer.heads](
-        out, log_totals, queries, layer.cache[0], layer.cache[1], len(queries),
+        out, queries, layer.cache[0], layer.cache[1],
         layout.chunk_rows, layout.chunk_slots, layout.chunk_ends, chunks,
         layout.page_table, layout.page_table.stride(0),
         queries.stride(0), layer.heads, kv_heads, size, page_size,
@@ -43,6 +29,7 @@ def _launch(
         chunk_block(chunks), block, block_d,
         num_stages=2,
     )  # fmt: skip
+    return out
 
 
 @triton.jit
@@ -57,10 +44,10 @@ def find_tile(
     return tl.sum(is_before.to(tl.int32)), (tile - tl.sum(tl.where(is_before, tiles, 0))) * ROWS
 
 
-@triton.jit(do_not_specialize=["all_rows", "chunks", "table_stride"])
+@triton.jit(do_not_specialize=["chunks", "table_stride"])
 def _attend(
-    out: tl.tensor, log_totals: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    all_rows: int, chunk_rows: tl.tensor, chunk_slots: tl.tensor, chunk_ends: tl.tensor,
+    out: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    chunk_rows: tl.tensor, chunk_slots: tl.tensor, chunk_ends: tl.tensor,
     chunks: int, page_table: tl.tensor, table_stride: int,
     ROW_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     PAGE: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, SCALE: tl.constexpr,
@@ -73,10 +60,7 @@ def _attend(
     first_row = tl.load(chunk_rows + chunk) + row_in_chunk
     end_row, end = tl.load(chunk_rows + chunk + 1), tl.load(chunk_ends + chunk)
     first_position = end - (end_row - first_row)
-    if log_totals is None:
-        end = tl.minimum(end, first_position + BLOCK)
-    else:
-        end -= end_row - tl.load(chunk_rows + chunk)
+    end = tl.minimum(end, first_position + BLOCK)
     passed = 0
     if WINDOW is not None:
         passed = passed_pages(first_position, WINDOW, SINKS, PAGE)
@@ -89,17 +73,10 @@ def _attend(
     inside = (rows < end_row) & (d < SIZE)
     block = tl.load(queries + rows * ROW_STRIDE + head * SIZE + d, mask=inside, other=0.0)
     kv_offset = head // (HEADS // KV_HEADS) * SIZE
-    sums, top, total = attend_over_pages(
+    sums, _, total = attend_over_pages(
         block, first_position + m, keys + kv_offset, values + kv_offset,
         page_table + tl.load(chunk_slots + chunk) * table_stride, start, end, passed,
         KV_HEADS, SIZE, PAGE, WINDOW, SINKS, SCALE, CAP, BLOCK,
     )  # fmt: skip
-    top, total = top[:, None], total[:, None]
-    at = out + (rows * HEADS + head) * SIZE + d
-    if log_totals is not None:
-        own = tl.load(log_totals + head * all_rows + rows, mask=rows < end_row, other=0.0) * LOG2_E
-        highest = tl.maximum(top, own)
-        past_share, own_share = tl.exp2(top - highest), tl.exp2(own - highest)
-        sums = sums * past_share + tl.load(at, mask=inside, other=0.0) * own_share
-        total = total * past_share + own_share
-    tl.store(at, sums / tl.maximum(total, 1e-30), mask=inside)
+    means = sums / tl.maximum(total, 1e-30)[:, None]
+    tl.store(out + (rows * HEADS + head) * SIZE + d, means, mask=inside)

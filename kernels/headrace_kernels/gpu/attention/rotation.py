@@ -10,15 +10,15 @@ from headrace_kernels.operands import AttentionLayer, Layout
 _HEADS_PER_PROGRAM = 16
 
 
-def rotate_and_store(qkv: Tensor, layer: AttentionLayer, layout: Layout, keep: bool) -> None:
-    """Queries are turned in place. With `keep`, `qkv` also gets what the cache now holds."""
+def rotate_and_store(qkv: Tensor, layer: AttentionLayer, layout: Layout) -> None:
+    """Queries are turned in place."""
     _, _, page_size, kv_heads, size = layer.cache.shape
     blocks = triton.cdiv(layer.heads + 2 * kv_heads, _HEADS_PER_PROGRAM)
     _rotate_and_store[len(qkv) * blocks,](
         qkv, layer.cache[0], layer.cache[1], *turning(layer),
         layout.slots, layout.positions, layout.page_table, layout.page_table.stride(0),
         layout.position_ids,
-        layer.heads, kv_heads, size, page_size, keep,
+        layer.heads, kv_heads, size, page_size,
         blocks, _HEADS_PER_PROGRAM, triton.next_power_of_2(size // 2), **chained(qkv.device),
     )  # fmt: skip
 
@@ -35,8 +35,7 @@ def _rotate_and_store(
     eps: float, slots: tl.tensor, positions: tl.tensor, page_table: tl.tensor, table_stride: int,
     position_ids: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    KEEP: tl.constexpr, BLOCKS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    CHAINED: tl.constexpr,
+    BLOCKS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = SIZE // 2
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
@@ -44,8 +43,7 @@ def _rotate_and_store(
     d = tl.arange(0, BLOCK_D)[None, :]
     slot, position = tl.load(slots + row), tl.load(positions + row)
     page = tl.load(page_table + slot * table_stride + position // PAGE, mask=slot >= 0, other=0)
-    exists = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
-    inside = exists & (slot >= 0)
+    inside = (head < HEADS + 2 * KV_HEADS) & (d < HALF) & (slot >= 0)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + d
     angle = position
     if position_ids is not None:
@@ -53,11 +51,10 @@ def _rotate_and_store(
     low, high = await_turned(
         source, head, inside, angle, rotation, gain, eps, HEADS, KV_HEADS, SIZE, CHAINED
     )
-    low, high = store_in_cache(
+    store_in_cache(
         keys, values, page, position, head - HEADS, low, high, inside, KV_HEADS, SIZE, PAGE
     )
-    # Kept padding is zero, because a masked-out position is still multiplied.
-    store_halves(source, low, high, exists if KEEP else inside & (head < HEADS), HALF)
+    store_halves(source, low, high, inside & (head < HEADS), HALF)
 
 
 @triton.jit
@@ -95,18 +92,14 @@ def store_in_cache(
     keys: tl.tensor, values: tl.tensor, page: tl.tensor, position: tl.tensor, head: tl.tensor,
     low: tl.tensor, high: tl.tensor, inside: tl.tensor,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`head` counts from the first key, so queries are below zero. Returns the halves as stored."""
+) -> None:  # fmt: skip
+    """`head` counts from the first key, so queries are below zero."""
     token = page.to(tl.int64) * PAGE + position % PAGE
     at = (token * KV_HEADS + head) * SIZE + tl.arange(0, low.shape[1])[None, :]
     new_low, new_high = low.to(keys.dtype.element_ty), high.to(keys.dtype.element_ty)
     is_key, is_value = inside & (head >= 0) & (head < KV_HEADS), inside & (head >= KV_HEADS)
     store_halves(keys + at, new_low, new_high, is_key, SIZE // 2)
     store_halves(values + at - KV_HEADS * SIZE, new_low, new_high, is_value, SIZE // 2)
-    if keys.dtype.element_ty.is_fp8():
-        low = tl.where(head < 0, low, new_low.to(tl.float32))
-        high = tl.where(head < 0, high, new_high.to(tl.float32))
-    return low, high
 
 
 @triton.jit
