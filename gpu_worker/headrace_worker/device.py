@@ -15,6 +15,7 @@ from headrace_protocol.settings.worker import CPU_KV_CACHE_MEMORY_FRACTION, Work
 from headrace_worker.models.decoder import Parts
 
 _MEMORY_SAMPLE_S = 1.0
+_GPU_STEP_TOKENS = 66 * 128  # so a product's tiles fill an H100's 132 processors in whole turns
 _log = logging.getLogger(__name__)
 
 
@@ -43,7 +44,7 @@ def open_backend(settings: WorkerSettings, local_rank: int = 0) -> Backend:
         device = _open_gpu(_gpu_name(settings, local_rank))
         from headrace_kernels import gpu  # needs Triton, which comes only with a GPU's torch
 
-        defaults = Backend(device, gpu, True, torch.bfloat16, 1024, 8192, 0.9)
+        defaults = Backend(device, gpu, True, torch.bfloat16, 1024, _GPU_STEP_TOKENS, 0.9)
     return defaults._replace(
         dtype=defaults.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype),
         max_batch_size=settings.max_batch_size or defaults.max_batch_size,

@@ -57,7 +57,7 @@ class WorkerSettings(
         None, ge=1, le=8192, description="The most requests in one step; 1024 on a GPU, else 64"
     )
     max_num_tokens: int | None = Field(
-        None, ge=1, le=131_072, description="The most tokens in one step; 8192 on a GPU, else 512"
+        None, ge=1, le=131_072, description="The most tokens in one step; 8448 on a GPU, else 512"
     )
     max_seq_len: int | None = Field(
         None, ge=2, description="The longest prompt plus output; the model's own, if unset"
