@@ -62,8 +62,8 @@ class RequestQueue:
         call = partial(self._submit, batch=uuid.uuid4().hex, attendant=attendant or "")
         if len(list(split_for_redis(entries, _size))) > 1:
             named = (each for each in entries if each.request.id)  # no other id can be taken
-            for part in split_for_redis((each.id, each.digest) for each in named):
-                repeated |= await call(requests=part, is_trial=True)
+            for trial in split_for_redis((each.id, each.digest) for each in named):
+                repeated |= await call(requests=trial, is_trial=True)
             entries = [each for each in entries if each.id not in repeated]
         later = _count_by_tenant(entries)
         for part in split_for_redis(entries, _size):
