@@ -12,10 +12,10 @@ PART_FIELDS = 8
 # if the contexts are few, else several for each.
 _FEW_PROGRAMS, _MANY_PROGRAMS = 128, 768
 BLOCK_TOKENS = 128
-UNCUT_TOKENS = 512  # up to here, merging parts takes longer than it saves
-# Of many parts, those in the last sixth of the work shrink with what is left, to an eighth of the
-# others' length, so that all processors finish together. That makes under 1.6 times as many cuts.
-_TAIL, _SHORTEST, _MORE_CUTS = 1 / 6, 1 / 8, 1.6
+UNCUT_TOKENS = 512  # up to here, merging a few parts takes longer than it saves
+# Of many parts, those in the last tenth of the work shrink with what is left, to a sixteenth of the
+# others' length, so that all processors finish together. That makes under 1.4 times as many cuts.
+_TAIL, _SHORTEST, _MORE_CUTS = 1 / 10, 1 / 16, 1.4
 
 
 def most_parts(decodes: int, kv_heads: int) -> int:
@@ -66,7 +66,7 @@ def _count_parts(lengths: NDArray[np.int32], few: bool, kv_heads: int) -> NDArra
     even = -(-total // (wanted * BLOCK_TOKENS)) * BLOCK_TOKENS
 
     def counts(span: int | NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.where(lengths <= UNCUT_TOKENS, 1, -(-lengths // span))
+        return np.where(lengths <= UNCUT_TOKENS // (1 if few else 2), 1, -(-lengths // span))
 
     if not few:
         left = lengths[::-1].cumsum()[::-1]

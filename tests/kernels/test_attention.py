@@ -17,7 +17,6 @@ from tests.support.backends import FLASH_FORMS, FORMS, FP8_FORMS, HAS_GPU, each_
 from tests.support.e4m3 import nearest_e4m3
 from tests.support.exact_attention import PAGE, exact_attention, with_stale_entries
 
-LONG = 5000 if HAS_GPU else 270
 FAST_FORMS = FORMS if HAS_GPU else {"plain": FORMS["plain"]}  # the interpreter takes long
 
 
@@ -190,9 +189,10 @@ def assert_steps_are_exact(
 ):
     if form.flash and size == 24:
         pytest.skip("flash-attn is not used for this head size")
-    width = LONG // PAGE + 1
+    long = 5000 if form.device == "cuda" else 270
+    width = long // PAGE + 1
     table = form.ints(torch.randperm(3 * width).view(3, width))
-    angles = torch.rand(LONG, size // 2, device=form.device) * 6.3
+    angles = torch.rand(long, size // 2, device=form.device) * 6.3
     stale = form.random(2, 3 * width + 1, PAGE, kv_heads, size, scale=50)
     stale[:, -1] = torch.nan
     layer = AttentionLayer(
@@ -203,16 +203,16 @@ def assert_steps_are_exact(
         head_norm=Norm(form.random(2, size, scale=0.2) + 1, None, 0.1) if has_norm else None,
         **more,
     )
-    sequences = [form.random(length, (heads + 2 * kv_heads) * size) for length in (LONG, 34, 72)]
+    sequences = [form.random(length, (heads + 2 * kv_heads) * size) for length in (long, 34, 72)]
     exact = [exact_attention(sequence, layer) for sequence in sequences]
     steps = [  # the spare rows choose the decodes' tile
         ([(0, 0, 130), (1, 0, 31)], [], 0),
-        ([(2, 0, 1), (0, 130, LONG - 4)], [(1, 31)], 0),
-        ([(2, 1, 71)], [(1, 32), (0, LONG - 4)], 130),
-        ([], [(2, 71), (0, LONG - 3), (1, 33)], 0),
+        ([(2, 0, 1), (0, 130, long - 4)], [(1, 31)], 0),
+        ([(2, 1, 71)], [(1, 32), (0, long - 4)], 130),
+        ([], [(2, 71), (0, long - 3), (1, 33)], 0),
     ]
     if HAS_GPU:
-        steps += [([], [(0, LONG - 2)], 130), ([], [(0, LONG - 1)], 5200)]
+        steps += [([], [(0, long - 2)], 130), ([], [(0, long - 1)], 5200)]
     for chunks, decodes, spare_rows in steps:
         spans = chunks + [(slot, at, at + 1) for slot, at in decodes]
         kept = with_stale_entries(table, layer, spans, stale_page=3 * width)
@@ -242,4 +242,4 @@ def test_the_last_of_many_parts_are_short():
 
     sizes = [end - start for _, _, start, end, _, index, count, _ in parts if count and not index]
     assert sizes == sorted(sizes, reverse=True)
-    assert (sizes[0], sizes[-1]) == (1536, 256)
+    assert (sizes[0], sizes[-1]) == (1536, 384)

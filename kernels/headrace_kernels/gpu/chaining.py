@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # which runs no GPU instruction
+
 
 @cache
 def tuned_for(device: torch.device) -> bool:

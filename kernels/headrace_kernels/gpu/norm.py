@@ -20,10 +20,11 @@ def add_and_norm(residual: Residual, norm: Norm, to_fp8: bool) -> Rows:
     out = empty_rows(total, to_fp8)
     rows, width = total.shape
     block = triton.next_power_of_2(width)
+    has_terms = pending is not None and pending.dim() == 3  # few rows, so each needs more threads
     _add_and_norm[rows,](
         *out, total, pending, norm.weight, norm.bias, norm.eps, pending_weight, pending_eps,
         0 if pending is None else pending.numel() // total.numel(), width, block,
-        num_warps=min(max(block // 512, 1), 16), **chained(total.device),
+        num_warps=min(max(block // (256 if has_terms else 512), 1), 16), **chained(total.device),
     )  # fmt: skip
     return out
 

@@ -6,12 +6,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import libdevice
 
-from headrace_kernels.gpu.chaining import await_inputs, chained
+from headrace_kernels.gpu.chaining import INTERPRETED, await_inputs, chained
 from headrace_kernels.gpu.cutoff import find_cutoffs, load_block
 from headrace_kernels.operands import SamplingState
 
 _BLOCK = 2048
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def sample(
@@ -99,7 +98,7 @@ def _gumbel(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def _log(x: tl.tensor) -> tl.tensor:
     """One instruction, which is within 2**-21 of the truth, where `tl.log` takes twenty."""
-    return tl.log(x) if _INTERPRETED else libdevice.fast_logf(x)
+    return tl.log(x) if INTERPRETED else libdevice.fast_logf(x)
 
 
 @triton.jit

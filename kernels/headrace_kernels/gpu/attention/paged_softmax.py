@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from headrace_kernels.gpu.chaining import INTERPRETED
 from headrace_kernels.gpu.soft_cap import soft_capped
 
 # Stands for minus infinity in running maxima, where subtracting two infinities would give NaN.
@@ -76,8 +77,8 @@ def attend_over_pages(
         if PAIRED:
             pairs = (values + at).to(tl.pointer_type(tl.uint16)) + pair
             both = tl.load(pairs, mask=exists[:, None] & (pair < SIZE // 2), other=0)
-            out = tl.dot(weights, _low_byte(both), out * decay[:, None])
-            odd_out = tl.dot(weights, _low_byte(both >> 8), odd_out * decay[:, None])
+            out = tl.dot(weights, _widened(both, 0), out * decay[:, None])
+            odd_out = tl.dot(weights, _widened(both, 1), odd_out * decay[:, None])
         else:
             block = tl.load(values + at + d, mask=inside, other=0.0).to(queries.dtype)
             out = tl.dot(weights, block, out * decay[:, None], input_precision="ieee")
@@ -87,5 +88,21 @@ def attend_over_pages(
 
 
 @triton.jit
-def _low_byte(pairs: tl.tensor) -> tl.tensor:
-    return pairs.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+def _widened(pairs: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """One FP8 value of each pair. Triton's own casts take three times as many instructions."""
+    if INTERPRETED:
+        return (pairs >> 8 * BYTE).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    return tl.inline_asm_elementwise(
+        f"""{{
+        .reg .b32 sorted;
+        .reg .b16 bytes<2>;
+        prmt.b32 sorted, $1, 0, 0x3120;
+        mov.b32 {{bytes0, bytes1}}, sorted;
+        cvt.rn.f16x2.e4m3x2 $0, bytes{BYTE};
+        }}""",
+        "=r,r",
+        [pairs],
+        tl.float16,
+        is_pure=True,
+        pack=2,
+    )
