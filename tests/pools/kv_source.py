@@ -1,5 +1,6 @@
 """Caches in which every value says where it belongs, and a process that offers one."""
 
+import multiprocessing
 import os
 from array import array
 from contextlib import contextmanager
@@ -83,8 +84,10 @@ def whole_source(**settings):
 @contextmanager
 def source_apart(transport, **settings):
     """Gives the id of a process that offers "ticket", and where."""
-    ours, theirs = CONTEXT.Pipe()
-    process = CONTEXT.Process(target=_offer, args=[transport, settings, dict(os.environ), theirs])
+    is_on_a_gpu = settings.get("device") == "cuda"  # which a forked process cannot open
+    context = multiprocessing.get_context("spawn") if is_on_a_gpu else CONTEXT
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_offer, args=[transport, settings, dict(os.environ), theirs])
     process.start()
     theirs.close()
     try:

@@ -35,6 +35,12 @@ each_transport = pytest.mark.parametrize("transport", ["zmq", pytest.param("nixl
 OURS = [[1, 2, 20, 9, 8], [15, 14, 6, 0, 3]]
 
 
+@pytest.fixture(autouse=True)
+def _as_in_a_gpu_worker():
+    """UCX wants all of a process's agents set up alike, whichever memory they have."""
+    nixl_agents.uses_nixl(WorkerSettings(model="none"), is_gpu=torch.cuda.is_available())
+
+
 def puller(layers=range(LAYERS), heads=range(HEADS), **settings):
     return Rank(layers, heads, OURS, "generation", **{"kv_silence_s": 60} | settings)
 
