@@ -20,6 +20,7 @@ from headrace_scheduler.core.scheduler import Scheduler
 from tests.support.bare_replica import DEFAULT_POLICY, new_sequence
 
 LAYERS, ROW_BYTES, PAGE = 32, 4096 * 2, 16
+STEP_TOKENS = 8448
 CACHE_TOKENS = 400_000  # of 32 layers, on one card
 TRIP_MS = 0.5  # of a plan or a result, with the scheduler's work on it
 HOP_MS, HOP_BYTES_PER_MS = 0.05, 100e6  # between two stages
@@ -47,10 +48,10 @@ def layer_ms(plan):
     _, starts, lengths, _ = np.frombuffer(plan.chunks, np.int32).reshape(-1, 4).T.astype(float)
     contexts = np.frombuffer(plan.decodes, np.int32)[1::2]
     rows = lengths.sum() + len(contexts)
-    products_and_norms = np.interp(rows, [1, 192, 8192], [143, 177 + 7, 5160 + 87])
-    decode_attention = 381 * contexts.sum() / (192 * 1500)
-    # 722 µs, less those 96 decodes' part, taking the step to have been four prompts of 2,048.
-    prompt_attention = 462 * (lengths * (starts + lengths / 2)).sum() / (8096 * 1024)
+    products_and_norms = np.interp(rows, [1, 192, STEP_TOKENS], [141, 178 + 7, 4903 + 87])
+    decode_attention = 378 * contexts.sum() / (192 * 1500)
+    # 716 µs, less 293 for the decodes. That step's chunks had 8.57 million pairs of query and key.
+    prompt_attention = 423 * (lengths * (starts + lengths / 2)).sum() / 8.57e6
     return (products_and_norms + max(decode_attention + prompt_attention, 7)) / 1000
 
 
@@ -88,7 +89,7 @@ class Stages:
 def simulate(load, split):
     """Measured from the first answer until the last request is sent: while the load is whole."""
     draw, pages = random.Random(0), CACHE_TOKENS * len(split) * LAYERS // sum(split) // PAGE
-    capacity = Capacity(1024, 8192, pages, PAGE, 65_536, stages=len(split))
+    capacity = Capacity(1024, STEP_TOKENS, pages, PAGE, 65_536, stages=len(split))
     core = Scheduler(capacity, DEFAULT_POLICY._replace(prefix_reuse=False), epoch=0)
     stages, results, unsent = Stages(split, capacity.slots), deque(), load.requests
     now, start, tokens = 0.0, None, 0

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.pipeline import CACHE_TOKENS, LAYERS, PAGE, TRIP_MS, Stages
+from benchmarks.pipeline import CACHE_TOKENS, LAYERS, PAGE, STEP_TOKENS, TRIP_MS, Stages
 from headrace_protocol.replica.plan import Capacity, Memory, StepResult
 from headrace_protocol.replica.transfers import Offer, Pulled
 from headrace_scheduler.core.scheduler import Scheduler
@@ -133,6 +133,7 @@ class Run:
 
 if __name__ == "__main__":
     for load in LOADS:
-        for num_context, step_tokens in (0, 8192), (0, 512), (load.context_replicas, 8192):
+        setups = (0, STEP_TOKENS), (0, 512), (load.context_replicas, STEP_TOKENS)
+        for num_context, step_tokens in setups:
             case = {"load": load[:3], "context_replicas": num_context, "step_tokens": step_tokens}
             print(json.dumps(case | Run(load, num_context, step_tokens).figures()), flush=True)
