@@ -86,7 +86,8 @@ def _attributes(config: Any) -> dict[str, Any]:
     of_its_kind = set(dir(type(config))) - set(dir(PreTrainedConfig))
     names = {"model_type", *vars(config), *config.attribute_map, *of_its_kind}
     attributes = {}
-    for name in names - {"dtype"}:  # which is text only without torch
+    # The first is text only without torch, and Python leaves the second on a class that it copies.
+    for name in names - {"dtype", "__slotnames__"}:
         with suppress(AttributeError, TypeError, NotImplementedError):
             attributes[name] = json.loads(json.dumps(getattr(config, name)))
     return attributes
