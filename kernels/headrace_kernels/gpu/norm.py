@@ -20,7 +20,8 @@ def add_and_norm(residual: Residual, norm: Norm, to_fp8: bool) -> Rows:
     out = empty_rows(total, to_fp8)
     rows, width = total.shape
     block = triton.next_power_of_2(width)
-    has_terms = pending is not None and pending.dim() == 3  # few rows, so each needs more threads
+    # Terms come from experts, or else with few rows, each of which then needs more threads.
+    has_terms = pending is not None and pending.dim() == 3
     _add_and_norm[rows,](
         *out, total, pending, norm.weight, norm.bias, norm.eps, pending_weight, pending_eps,
         0 if pending is None else pending.numel() // total.numel(), width, block,

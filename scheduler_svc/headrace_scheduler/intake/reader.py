@@ -104,12 +104,12 @@ class Intake:
 
     async def _read(self, entries: Entries) -> AsyncIterator[list[Item]]:
         """In runs with as much prompt as an idle replica claims, which need not await the rest."""
+        against = self._keys, self._member.admission, self._terms
         items, tokens, turn_ends = [], 0, time.monotonic() + _TURN_S
         for entry_id, fields in entries:
             if time.monotonic() > turn_ends:
                 await asyncio.sleep(0)
                 turn_ends = time.monotonic() + _TURN_S
-            against = self._keys, self._member.admission, self._terms
             read = partial(read_entry, entry_id.decode(), fields, *against)
             items.append(read() if _is_quick(fields) else await asyncio.to_thread(read))
             tokens += items[-1].get("prompt_tokens", 0)
