@@ -11,7 +11,6 @@ from redis.asyncio import Redis
 
 from headrace.canceller import Canceller
 from headrace.inbox import Inbox
-from headrace.pipelined_redis import PipelinedRedis
 from headrace.receiver import Receiver
 from headrace.request_queue import Progress, RequestQueue
 from headrace.submission import Submission
@@ -31,7 +30,7 @@ class QueueClient:
 
     def __init__(self, redis: Redis, name: str) -> None:
         self.redis = redis
-        self.queue = RequestQueue(PipelinedRedis(redis), name)
+        self.queue = RequestQueue(redis, name)
         self._reply_channel = self.queue.keys.reply_channel(uuid.uuid4().hex)
         self._subscription = Subscription(redis)
         self._canceller = Canceller(self.queue)

@@ -17,6 +17,7 @@ from redis.exceptions import AskError, MovedError, RedisError, TryAgainError
 from headrace_protocol.errors import UnavailableError
 from headrace_protocol.queue.following_redis import FollowingRedis, MovablePool
 from headrace_protocol.queue.keys import QueueKeys
+from headrace_protocol.queue.pipelined_redis import PipelinedRedis
 from headrace_protocol.queue.primary_search import ClusterSearch, PrimarySearch, SentinelSearch
 from headrace_protocol.queue.redis_url import Address, RedisUrl, parse_redis_url
 
@@ -54,9 +55,9 @@ async def _open(url: RedisUrl, name: str) -> Redis:
     options |= {"db": url.db, "max_connections": _MAX_CONNECTIONS}
     if url.kind == "unix":
         options |= {"connection_class": UnixDomainSocketConnection, "path": url.name}
-        return Redis.from_pool(BlockingConnectionPool(**options))
+        return PipelinedRedis(BlockingConnectionPool(**options))
     if url.kind == "server":
-        return Redis.from_pool(BlockingConnectionPool(**url.addresses[0]._asdict(), **options))
+        return PipelinedRedis(BlockingConnectionPool(**url.addresses[0]._asdict(), **options))
     search = _primary_search(url, name)
     try:
         return FollowingRedis(MovablePool(await search.find(), **options), search)

@@ -5,10 +5,11 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import BlockingConnectionPool
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import MovedError, RedisError
 
+from headrace_protocol.queue.pipelined_redis import PipelinedRedis
 from headrace_protocol.queue.primary_search import PrimarySearch
 from headrace_protocol.queue.redis_url import Address
 from headrace_protocol.service.waiting import first_of
@@ -40,9 +41,9 @@ class MovablePool(BlockingConnectionPool):
             raise RedisConnectionError("the queue's primary has just changed")
 
 
-class FollowingRedis(Redis):
+class FollowingRedis(PipelinedRedis):
     def __init__(self, pool: MovablePool, search: PrimarySearch) -> None:
-        super().__init__(connection_pool=pool)
+        super().__init__(pool)
         self._pool = pool
         self._search = search
         self._has_failed = asyncio.Event()
@@ -51,7 +52,7 @@ class FollowingRedis(Redis):
 
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         try:
-            return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
+            return await super().execute_command(*args, **options)
         except RedisError as error:
             self._has_failed.set()
             if isinstance(error, MovedError):
@@ -62,7 +63,7 @@ class FollowingRedis(Redis):
         self._closing.set()
         await asyncio.wait([self._following])
         await self._search.aclose()
-        await super().aclose(close_connection_pool=True)
+        await super().aclose()
 
     async def _follow(self) -> None:
         while True:
