@@ -25,7 +25,7 @@ from headrace_scheduler.core.policy import Policy
 from headrace_scheduler.core.scheduler import Scheduler
 from headrace_scheduler.intake.entries import Terms
 from headrace_scheduler.intake.reader import Intake
-from headrace_scheduler.leasing.claims import Claims
+from headrace_scheduler.leasing.claims import Arrivals, Claims
 from headrace_scheduler.leasing.handovers import Handovers
 from headrace_scheduler.leasing.holdings import Holdings
 from headrace_scheduler.leasing.leases import Leases
@@ -79,10 +79,10 @@ class Replica:
         self._started_at = time.monotonic()
         self._is_registered = False
         self._claiming = asyncio.Lock()
+        self._retry: asyncio.TimerHandle | None = None  # of a claim
         self._may_plan = asyncio.Event()
         self._may_claim = asyncio.Event()
         self._may_write = asyncio.Event()
-        self._has_claimed = asyncio.Event()
 
     async def run(self, stopping: asyncio.Event) -> None:
         """Serve until the drain after `stopping` or the worker's leaving, or until it is lost."""
@@ -149,7 +149,7 @@ class Replica:
             self._redis,
             self._member,
             Terms(self._core.capacity.page_size, self._settings.handover_min_tokens),
-            self._let_claim,
+            self._claim_now,
             self._core.batch.claim_tokens,
         )
         jobs = self._write, self._claim, self._renew, intake.run, self._loads.run
@@ -167,27 +167,21 @@ class Replica:
                 self._may_write.set()
 
     async def _claim(self) -> None:
-        retry = None
         while await next_time(self._may_claim):
-            async with self._claiming:
-                if self._is_settled() and await self._leases.claim():
-                    self._wake()
-                elif self._core.batch.pulls.has_begun:
-                    self._may_plan.set()
-            if delay_ms := self._claims.retry_ms:
-                if retry:
-                    retry.cancel()
-                retry = asyncio.get_running_loop().call_later(
-                    delay_ms / 1000, self._look_at_backlog
-                )
-            self._claims.retry_ms = 0
-            self._has_claimed.set()
+            await self._claim_now(None)
 
-    async def _let_claim(self) -> None:
-        """Returns after the claim, and after any plan that it allows has been sent."""
-        self._has_claimed.clear()
-        self._may_claim.set()
-        await self._has_claimed.wait()
+    async def _claim_now(self, arrivals: Arrivals | None) -> None:
+        async with self._claiming:
+            if self._is_settled() and await self._leases.claim(arrivals):
+                self._wake()
+            elif self._core.batch.pulls.has_begun:
+                self._may_plan.set()
+        if delay_ms := self._claims.retry_ms:
+            if self._retry:
+                self._retry.cancel()
+            loop = asyncio.get_running_loop()
+            self._retry = loop.call_later(delay_ms / 1000, self._look_at_backlog)
+        self._claims.retry_ms = 0
 
     async def _renew(self) -> None:
         while True:

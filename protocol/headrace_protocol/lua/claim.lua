@@ -6,9 +6,11 @@
 --         max_slots, max_pages: of the whole replica
 --         the room: slots, pages, prompt_tokens
 --         displacing: a priority, if the room is only for that, at the cost of lower ones; or -1
+--         optionally what admit.lua takes, to do its work first
 -- Returns [requests left, [[id, now, ms since arrival, crowd or 0, log length, whether to hand it
 --          over, packed offer or '', record], ...], the priority of the first for which there was
---          no room, or -1; ms until a retry, or 0; [[body, packed offer] of each booking, ...]]
+--          no room, or -1; ms until a retry, or 0; [[body, packed offer] of each booking, ...];
+--          admit.lua's reply, if it was given entries]
 
 -- A new request is left this long for a replica with a lighter load, or a cheaper request to pause.
 local PATIENCE_MS, MAX_CLAIMS = 100, 64
@@ -124,9 +126,12 @@ local function take_bookings()
 end
 
 if not serves_queues_model() then return {count_queued(), {}, -1, 0, {}} end
+local admitted, new_priority
+if args.entries then admitted, new_priority = admit() end
+local may_be_overtaken = admitted and #admitted[1] > 0
 unpark(now)
 local share, blocked, retry_ms, is_for_others = find_share(), -1, math.huge, false
-for _ = 1, MAX_CLAIMS do
+for _ = 1, may_be_overtaken and 0 or MAX_CLAIMS do
   local place, pool, allowed = next_in_line()
   if not place or load >= crowd then break end
   local request = read_request(place, pool, allowed)
@@ -145,9 +150,13 @@ for _ = 1, MAX_CLAIMS do
     lease(request)
   end
 end
-if is_for_others then announce_backlog() end
+if is_for_others then
+  announce_backlog()
+elseif admitted and count_backlogs() > 0 then
+  announce_backlog(new_priority)
+end
 local first_due = redis.call('ZRANGE', parked, 0, 0, 'WITHSCORES')[2]
 retry_ms = math.min(retry_ms, first_due and first_due - now or math.huge)
 local has_room = blocked == -1 and args.displacing < 0 and slots > 0 and load < crowd
 report_load(has_room and load or -1)
-return {count_queued(), claimed, blocked, retry_ms < math.huge and retry_ms or 0, take_bookings()}
+return {count_queued(), claimed, blocked, retry_ms < math.huge and retry_ms or 0, take_bookings(), admitted}

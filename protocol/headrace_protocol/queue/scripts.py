@@ -3,13 +3,16 @@
 Each file in lua/ says what it takes and returns, and is safe to run twice.
 """
 
+import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.resources import files
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
 import msgpack
 from redis.asyncio import Redis
+from redis.exceptions import NoScriptError
 
 from headrace_protocol.queue.connection import explaining_failures
 from headrace_protocol.queue.keys import INTAKE_GROUP, QueueKeys
@@ -25,8 +28,11 @@ ScriptName = Literal[
 _FLAGS = dict.fromkeys(["submit", "keep", "retry", "store"], "")
 _FLAGS |= dict.fromkeys(["overview", "read", "survey", "list"], "no-writes")
 _OTHER_FLAGS = "allow-oom"
-_ALSO_NEEDS = {"claim": ["affinity"], "offer": ["affinity"]}
+_ALSO_NEEDS = {"admit": ["admitting"], "claim": ["admitting", "affinity"], "offer": ["affinity"]}
 _FILES = {"keep_accepted": "keep"}  # the same script, with other flags
+_FUNCTION = re.compile(  # at the top level, on one line or on several
+    r"(^local function (?:[^\n]* end(?: +--[^\n]*)?|.*?\nend)$)", re.MULTILINE | re.DOTALL
+)
 
 # A script is several times slower just after Redis has forked, when each page it writes is copied.
 MAX_REQUESTS_PER_CALL = 32
@@ -41,15 +47,18 @@ class QueueScripts:
         # a script would fail halfway, at the first key that has left. Naming a key that is always
         # missing makes Redis refuse the whole script instead.
         self._keys = [keys.requests, keys.never_written]
-        self._scripts = {
-            name: redis.register_script(_script(name)) for name in get_args(ScriptName)
-        }
+        self._redis = redis
 
     async def run(self, name: ScriptName, **arguments: Any) -> Any:
         """Raises UnavailableError if Redis fails; the script may have run all the same."""
         packed = msgpack.packb(arguments, use_bin_type=False)  # Lua's msgpack has no bin type
+        command = "EVALSHA", _sha(name), len(self._keys), *self._keys, packed
         with explaining_failures():
-            return await self._scripts[name](keys=self._keys, args=[packed])
+            try:
+                return await self._redis.execute_command(*command)
+            except NoScriptError:
+                await self._redis.script_load(_script(name))
+                return await self._redis.execute_command(*command)
 
 
 def split_for_redis(
@@ -69,6 +78,11 @@ def split_for_redis(
 
 
 @cache
+def _sha(name: str) -> str:
+    return hashlib.sha1(_script(name).encode(), usedforsecurity=False).hexdigest()
+
+
+@cache
 def _script(name: str) -> str:
     flags = _FLAGS.get(name, _OTHER_FLAGS)
     head = f"#!lua flags={flags}\nlocal FORMAT, GROUP = {FORMAT_VERSION}, '{INTAKE_GROUP}'\n"
@@ -76,4 +90,16 @@ def _script(name: str) -> str:
     shared = ["keys", "lines", "pools", "adapters", "stored", "waiting", "endings", "replicas"]
     shared += _ALSO_NEEDS.get(name, [])
     parts = *(f"shared/{each}" for each in shared), _FILES.get(name, name)
-    return head + "".join((folder / f"{part}.lua").read_text(encoding="utf-8") for part in parts)
+    texts = ((folder / f"{part}.lua").read_text(encoding="utf-8") for part in parts)
+    return head + _without_unused_functions("".join(texts))
+
+
+def _without_unused_functions(script: str) -> str:
+    """Redis makes every function anew at each call, which can take as long as the work."""
+    kept, used = [], set[str]()
+    for piece in reversed(_FUNCTION.split(script)):
+        words = re.findall(r"\w+", re.sub("^ *--.*", "", piece, flags=re.MULTILINE))
+        if not _FUNCTION.fullmatch(piece) or words[2] in used:
+            kept.append(piece)
+            used.update(words)
+    return "".join(reversed(kept))

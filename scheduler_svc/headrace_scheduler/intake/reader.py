@@ -16,6 +16,7 @@ from headrace_protocol.queue.scripts import split_for_redis
 from headrace_protocol.service.request_log import log_request
 from headrace_scheduler.intake.entries import Item, Terms, read_entry
 from headrace_scheduler.intake.task_entries import settle_tasks
+from headrace_scheduler.leasing.claims import Arrivals
 from headrace_scheduler.membership import Membership
 
 Entries = list[tuple[bytes, dict[bytes, bytes]]]
@@ -39,7 +40,7 @@ class Intake:
         redis: Redis,
         member: Membership,
         terms: Terms,
-        claim: Callable[[], Awaitable[None]],
+        claim: Callable[[Arrivals], Awaitable[None]],
         claim_tokens: int,
     ) -> None:
         self._redis = redis
@@ -88,15 +89,20 @@ class Intake:
         """
         turn = {"last_line": self._last_line}
         while entries:
-            overtaking = []
+            overtaking: list[Any] = []
             async for items in self._read(entries):
-                for part in split_for_redis(await self._settle(items), _size, _PER_CALL):
-                    found, line = await self._member.run("admit", entries=part, **turn)
+                parts = list(split_for_redis(await self._settle(items), _size, _PER_CALL))
+                for part in parts:
+                    arrivals = Arrivals({"entries": part, **turn})
+                    if part is parts[-1] and not overtaking:
+                        await self._claim(arrivals)
+                        await asyncio.sleep(0)  # a plan goes out before more is read
+                    found, line = arrivals.reply or await self._member.run(
+                        "admit", **arrivals.arguments
+                    )
                     overtaking += found
                     if turn:
                         self._last_line, turn = line, {}
-                if items and not overtaking:
-                    await self._claim()  # or each of its hops would wait for a turn of reading
             entries = [
                 (entry_id, dict(zip(words[::2], words[1::2], strict=True)))
                 for entry_id, words in overtaking

@@ -1,5 +1,6 @@
 """Ask Redis for the requests that the core can start soon, and say how much room it has."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from headrace_scheduler.core.batch import Room
@@ -11,6 +12,14 @@ from headrace_scheduler.membership import Membership
 from headrace_scheduler.reporting.recorder import Recorder
 
 _TOKENS_PER_PRIORITY = 2**40  # in the cost of a pause, priority comes before length
+
+
+@dataclass
+class Arrivals:
+    """A call to admit.lua. If a claim is made, it carries this, which saves a round trip."""
+
+    arguments: dict[str, Any]
+    reply: Any = None
 
 
 class Claims:
@@ -47,17 +56,18 @@ class Claims:
             "overcommits": core.policy.overcommits,
         }
 
-    async def take(self) -> list[Claim]:
+    async def take(self, arrivals: Arrivals | None) -> list[Claim]:
         """First into spare room, and failing that in place of lower priorities."""
         batch = self._core.batch
-        if not self._may_take() or not (self.may_be_outranked or min(batch.room(0)) > 0):
+        room = batch.room(0)
+        if not self._may_take() or not (self.may_be_outranked or min(room) > 0):
             return []
         self.may_be_outranked = False
-        claims = await self._claim(batch.room(0), displacing=-1)
+        claims = await self._claim(room, -1, arrivals)
         if (priority := self._blocked_priority) > 0 and batch.room(priority) != batch.room(0):
             self.may_be_outranked = True
             if not claims and min(batch.room(priority)) > 0:
-                return await self._claim(batch.room(priority), displacing=priority)
+                return await self._claim(batch.room(priority), priority, None)
         return claims
 
     def standing(self) -> dict[str, float]:
@@ -73,14 +83,18 @@ class Claims:
     def _may_take(self) -> bool:
         return self.is_accepting and self._core.num_sequences() < self._holdings.crowd()
 
-    async def _claim(self, room: Room, displacing: float) -> list[Claim]:
-        self._recorder.queued, rows, blocked, self.retry_ms, bookings = await self._member.run(
+    async def _claim(self, room: Room, displacing: float, arrivals: Arrivals | None) -> list[Claim]:
+        reply = await self._member.run(
             "claim",
             **self._terms | self.standing() | room._asdict() | {"load": self._core.num_sequences()},
             max_slots=self._core.budget.batch_size,
             crowd=self._holdings.crowd(),
             displacing=displacing,
+            **arrivals.arguments if arrivals else {},
         )
+        self._recorder.queued, rows, blocked, self.retry_ms, bookings, *admitted = reply
+        if arrivals and admitted:
+            [arrivals.reply] = admitted
         if displacing < 0:
             self._blocked_priority = float(blocked)
         for body, offer in bookings:

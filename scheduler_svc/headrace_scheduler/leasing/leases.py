@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from headrace_protocol.queue.scripts import split_for_redis
-from headrace_scheduler.leasing.claims import Claims
+from headrace_scheduler.leasing.claims import Arrivals, Claims
 from headrace_scheduler.leasing.handovers import Handovers
 from headrace_scheduler.leasing.holdings import Holdings
 from headrace_scheduler.leasing.lease import Claim, Lease, Write
@@ -40,10 +40,10 @@ class Leases:
         self._debug = debug
         self._arriving: dict[str, Claim] = {}  # claimed, while their logs are being read
 
-    async def claim(self) -> bool:
+    async def claim(self, arrivals: Arrivals | None) -> bool:
         """Take from the backlog what the core can start soon. Returns whether there was any."""
         if not self._arriving:  # else the last call failed while it read their logs
-            self._arriving = {claim.id: claim for claim in await self._claims.take()}
+            self._arriving = {claim.id: claim for claim in await self._claims.take(arrivals)}
         claims = list(self._arriving.values())
         for lease in await self._open(claims):
             self._holdings.hold(lease)
