@@ -37,6 +37,7 @@ from headrace_protocol.replica.plan import (
 from headrace_protocol.replica.plan_keys import plan_keys
 from headrace_protocol.replica.transfers import Pulled
 from headrace_protocol.settings.scheduler import SchedulerSettings
+from headrace_scheduler.frames import Frames
 
 _RETRY_S = 0.05
 _READY_TIMEOUT_S = 5.0
@@ -64,6 +65,7 @@ class WorkerLink:
         self._context = zmq.asyncio.Context()
         self._socket = _router(self._context, round(settings.lease_s * 1000))
         self._events = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSALS)
+        self._frames = Frames(self._socket)
         self._warned_of: set[int] = set()  # once a kind, so a port scan hides no wrong secret
         self._start_counting()
         self._authenticator = admit_only(self._socket, keys) if keys else None
@@ -78,6 +80,7 @@ class WorkerLink:
     def close(self) -> None:
         if self._authenticator:
             self._authenticator.stop()
+        self._frames.close()
         self._context.destroy(linger=0)
 
     async def open_epoch(self) -> Ready:
@@ -104,7 +107,7 @@ class WorkerLink:
         ranks = [self._grid.sampler] if isinstance(message, Prepare) else self._ranks.values()
         for rank in ranks:
             try:
-                await self._socket.send_multipart([rank_identity(rank), packed])
+                await self._frames.send(rank_identity(rank), packed)
             except zmq.ZMQError:
                 raise WorkerLostError(f"{self._name(rank)} is not connected") from None
 
@@ -180,8 +183,8 @@ class WorkerLink:
     async def _receive(self) -> tuple[int, Message]:
         """The next message of this epoch, and the rank that sent it."""
         while True:
-            identity, frame = await self._socket.recv_multipart(copy=False)
-            message, rank = decode(frame.bytes), self._ranks.get(identity.bytes)
+            identity, frame = await self._frames.receive()
+            message, rank = decode(frame.bytes), self._ranks.get(identity)
             if message.epoch == self._epoch and rank is not None:
                 if isinstance(message, Ready):
                     self._ranks_by_fd[frame.get(zmq.SRCFD)] = rank

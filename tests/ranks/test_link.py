@@ -86,3 +86,22 @@ def test_any_rank_that_goes_ends_the_epoch(tmp_path):
             await link.watch()
 
     with_three_stages(scene, tmp_path)
+
+
+def test_a_rank_that_reads_late_misses_nothing_and_is_heard_meanwhile(tmp_path):
+    async def scene(link, ranks, ready):
+        messages = [Prepare(ready.epoch, ticket, bytes(2000)) for ticket in range(4000)]
+
+        async def send_all():
+            for message in messages:
+                await link.send(message)
+
+        sending = asyncio.create_task(send_all())
+        await ranks[2].send(encode(prepared := Prepared(ready.epoch, 0, "")))
+        assert await link.next_result() == prepared
+        assert not sending.done()  # ZeroMQ holds a thousand at each end
+
+        assert [decode(await ranks[2].recv()) for _ in messages] == messages
+        await sending
+
+    with_three_stages(scene, tmp_path)

@@ -6,8 +6,10 @@ from typing import Literal
 from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from fastapi import Response as HttpResponse
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
+from headrace_gateway.http.direct_route import DirectRoute
 from headrace_gateway.http.json_body import documented_body, read_json_object
 from headrace_gateway.idempotency import KeyHeader
 from headrace_gateway.monitoring.metrics import Metrics
@@ -41,7 +43,7 @@ class ModelList(BaseModel):
 
 
 def router(models: ServedModels, metrics: Metrics) -> APIRouter:
-    routes = APIRouter(tags=["OpenAI"])
+    routes = APIRouter(tags=["OpenAI"], route_class=DirectRoute)
     started = int(time.time())
 
     @routes.post(
@@ -63,6 +65,8 @@ def router(models: ServedModels, metrics: Metrics) -> APIRouter:
         fields = await read_json_object(http)
         prepared = await prepare_chat(models, fields, http_asker(http, key, fields))
         return await deliver(http, prepared)
+
+    routes.route_class = APIRoute
 
     @routes.get("/v1/models")
     async def list_models() -> ModelList:

@@ -47,7 +47,10 @@ class Filler:
             batch.is_closed = not step.num_tokens and any(decodes)
 
     def _decodes_and_prompts(self, step: Step, in_flight: int) -> None:
-        self._add_decodes(step, None)
+        if self._batch.in_generation:
+            self._add_decodes(step, None)
+        else:
+            self._batch.preempt(step)
         self._chunker.fill(step)
 
     def _micro_batch_and_prompts(self, step: Step, in_flight: int) -> None:
