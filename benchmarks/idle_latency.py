@@ -34,7 +34,7 @@ def first_token_ms(connection, message):
 
 def measure(probes):
     with Fleet(prints_logs=False) as fleet:
-        fleet.add_replica("--step-ms", ONE_STREAM.step_ms).wait_until_serving()
+        fleet.add_replica("--instant", "--step-ms", ONE_STREAM.step_ms).wait_until_serving()
         gateway = fleet.add_gateway(api_keys=f"{KEY} tenant")
         wait_until(lambda: gateway.answers("/readyz"))
         address, message, times = urlsplit(gateway.url), http_message(ONE_STREAM, fleet.name), []

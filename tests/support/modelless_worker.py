@@ -12,6 +12,7 @@ import signal
 import time
 from array import array
 from collections import deque
+from itertools import compress
 
 import numpy as np
 
@@ -106,6 +107,18 @@ class ModellessSteps(Errand):
         return TokenOutput(sample, None, [(best + place) % 256 for place in places], log_probs, {})
 
 
+class InstantSteps(ModellessSteps):
+    """For timing the rest of the stack: every token is the same, so a step takes no time."""
+
+    def launch(self, plan, after_waiting):
+        for start in plan.starts:
+            self.generations[start.slot] = start.generation
+        slots = array("i", compress(plan.chunks[::4], plan.chunks[3::4])) + plan.decodes[::2]
+        generations = array("i", [self.generations[slot] for slot in slots])
+        tokens = array("i", [ord("a")] * len(slots))
+        self.results.append((plan.epoch, plan.step, slots, generations, tokens, []))
+
+
 def _answer_probes(settings):
     from headrace_protocol.service.status import Status  # most tests need not pay for these imports
     from headrace_worker.condition import Condition
@@ -119,6 +132,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slots", type=int, default=8)
     parser.add_argument("--step-ms", type=float, default=5)
+    parser.add_argument("--instant", action="store_true", help="Make every token the same")
     parser.add_argument("--pull-ms", type=float, default=1)
     parser.add_argument("--context", type=int, default=65_536)
     parser.add_argument("--fingerprint", default="modelless")
@@ -137,7 +151,8 @@ def main():
     )
     settings = ReplicaSettings(model="modelless")
     source = KvSource("none", 0, 1, 0, 1) if settings.role == "context" else None
-    steps = ModellessSteps(capacity, args.step_ms, args.pull_ms, source)
+    kind = InstantSteps if args.instant else ModellessSteps
+    steps = kind(capacity, args.step_ms, args.pull_ms, source)
     if settings.status_port:
         _answer_probes(settings)
     serve(steps, card, lambda: Memory(0, 0, 0), settings)
