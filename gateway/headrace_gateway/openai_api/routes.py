@@ -66,7 +66,7 @@ def router(models: ServedModels, metrics: Metrics) -> APIRouter:
         prepared = await prepare_chat(models, fields, http_asker(http, key, fields))
         return await deliver(http, prepared)
 
-    routes.route_class = APIRoute
+    routes.route_class = APIRoute  # the rest return models, which FastAPI writes
 
     @routes.get("/v1/models")
     async def list_models() -> ModelList:
