@@ -2,6 +2,7 @@
 
 import torch
 
+from headrace_kernels import fp8
 from headrace_worker.models.decoder import Decoder
 from headrace_worker.ranks.world import World
 from headrace_worker.step.graphs import graph_shapes
@@ -29,7 +30,9 @@ def warm_up(runner: Runner, model: Decoder, cuda_graphs: bool, world: World | No
         weights = max(world.gather("layer weights", weights)) // world.grid.cp
         own_rows = {count for its in world.gather("rows", counts) for count in its}
         counts = sorted({min(count * world.grid.cp, most) for count in own_rows})
-    shapes = _with_variants(graph_shapes(capacity, weights), runner)
+    # In a graph, prompts over FP8 pages attend without flash-attn, which long ones would miss.
+    full_steps = model.cache_dtype != fp8.DTYPE
+    shapes = _with_variants(graph_shapes(capacity, weights, full_steps), runner)
     long = min(MOST_ROWS + 1, most)
     prompts = [Shape(rows, 1, 0, 1) for rows in counts]
     prompts += [Shape(long, 1, 0, 1, context=context) for context in (0, long)]

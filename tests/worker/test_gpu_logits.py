@@ -6,6 +6,7 @@ import transformers
 
 from headrace_protocol.settings.worker import WorkerSettings
 from headrace_worker import loading
+from headrace_worker.step.graphs import Graphs
 from tests.support.backends import needs_gpu
 from tests.support.engine import generate, random_requests, whole_logits
 
@@ -24,7 +25,7 @@ def refuse_to_compile(**kernel):
 
 
 @torch.inference_mode()
-def served_logits(folder, requests, **settings):
+def served_logits(folder, requests, arrivals=1, **settings):
     """Each request's tokens, and the logits that the sampler was given for them."""
     from triton import knobs
 
@@ -41,9 +42,9 @@ def served_logits(folder, requests, **settings):
     limits = {"max_batch_size": SLOTS, "max_num_tokens": 300, "kv_cache_tokens": SLOTS * CONTEXT}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gpu, "sample", recording_sample)
-        _, card, runner = loading.load(WorkerSettings(model=folder, **limits, **settings))
+        _, card, runner = loading.load(WorkerSettings(model=folder, **limits | settings))
         patch.setattr(knobs.runtime, "jit_cache_hook", refuse_to_compile)
-        outputs = generate(runner, card, requests)
+        outputs = generate(runner, card, requests, arrivals=arrivals)
     starts = [len(request.input_token_ids) - 1 for request in requests]
     logits = [seen[slot, at : at + len(outputs[slot])] for slot, at in enumerate(starts)]
     return outputs, torch.cat(logits).float()
@@ -110,10 +111,27 @@ def test_windowed_logits_are_as_close_as_those_of_transformers(
     assert_as_close_as_transformers(save_model(tmp_path, family, **fields), prompt_attention)
 
 
-def assert_as_close_as_transformers(folder, prompt_attention):
+@pytest.mark.parametrize("prompt_attention", ["flash-attn", "triton"])
+def test_a_small_models_full_steps_replay_graphs(tmp_path, monkeypatch, prompt_attention):
+    choices, choose = [], Graphs.smallest_holding
+
+    def noting(graphs, needed):
+        choices.append((needed, chosen := choose(graphs, needed)))
+        return chosen
+
+    monkeypatch.setattr(Graphs, "smallest_holding", noting)
+
+    folder = save_model(tmp_path, "qwen3")
+    assert_as_close_as_transformers(folder, prompt_attention, arrivals=24, max_num_tokens=6000)
+
+    assert any(needed.rows > 4096 and needed.chunks > 8 for needed, _ in choices)
+    assert all(chosen for _, chosen in choices)
+
+
+def assert_as_close_as_transformers(folder, prompt_attention, **settings):
     requests = overlapping_requests(24)
 
-    outputs, ours = served_logits(folder, requests, prompt_attention=prompt_attention)
+    outputs, ours = served_logits(folder, requests, prompt_attention=prompt_attention, **settings)
 
     exact = reference_logits(folder, requests, outputs, torch.float32)
     theirs = reference_logits(folder, requests, outputs, torch.bfloat16)

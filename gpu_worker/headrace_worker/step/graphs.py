@@ -10,22 +10,31 @@ from headrace_protocol.replica.plan import Capacity
 from headrace_worker.step.inputs import Shape
 
 _MAX_DECODE_ROWS = 1024
-_MAX_MIXED_ROWS = 4096
-_MAX_MIXED_CHUNKS = 8
+_MAX_MIXED_ROWS, _MAX_FULL_ROWS = 4096, 16_384
+_LEAST_CHUNKS, _ROWS_PER_CHUNK = 8, 128
 _MAX_MIXED_SAMPLES = 256
 # Below about this many multiply-adds in a layer, the GPU is done before the host has launched it.
 _LAUNCH_BOUND_WORK = 2e11
 
 
-def graph_shapes(capacity: Capacity, layer_weights: int) -> list[Shape]:
-    """Decode steps, then steps with chunks; each kind in order of size."""
+def graph_shapes(capacity: Capacity, layer_weights: int, full_steps: bool = False) -> list[Shape]:
+    """Decode steps, then steps with chunks; each kind in order of size.
+
+    With `full_steps`, a small model's longest steps have graphs too.
+    """
     decoding = [Shape.of_decodes(n) for n in _sizes(1, min(capacity.slots, _MAX_DECODE_ROWS))]
     for drafts in capacity.draft_counts:
         decoding += [Shape.of_decodes(n, drafts) for n in _sizes(1, capacity.most_trees(drafts))]
-    most = min(capacity.step_tokens, _MAX_MIXED_ROWS, int(_LAUNCH_BOUND_WORK / layer_weights) + 1)
+    most = _MAX_FULL_ROWS if full_steps else _MAX_MIXED_ROWS
+    most = min(capacity.step_tokens, most, int(_LAUNCH_BOUND_WORK / layer_weights) + 1)
     samples = min(capacity.slots, _MAX_MIXED_SAMPLES)
     mixed = [
-        Shape(rows, _MAX_MIXED_CHUNKS, min(rows, samples), min(rows, samples))
+        Shape(
+            rows,
+            max(rows // _ROWS_PER_CHUNK, _LEAST_CHUNKS),
+            min(rows, samples),
+            min(rows, samples),
+        )
         for rows in _sizes(16, most)
     ]
     return decoding + mixed
