@@ -38,8 +38,6 @@ MAX_WORDS = 1024
 MAX_WORD_TOKENS = 64
 MAX_LOGIT_BIASES = 4096
 MAX_VOCABULARY = 2**20
-_PLAIN = OutputConfig()
-_NO_OUTPUT: Any = Field(default_factory=lambda: _PLAIN)  # pydantic would deep-copy a default
 _PARTS: dict[str, type[ClosedMap]] = {
     "sampling": SamplingConfig,
     "output": OutputConfig,
@@ -94,7 +92,7 @@ class Request(ClosedMap):
     stop: StopStrings = EMPTY_LIST
     stop_token_ids: StopTokenIds = EMPTY_LIST
     sampling: SamplingConfig = SamplingConfig()
-    output: OutputConfig = _NO_OUTPUT
+    output: OutputConfig = Field(default_factory=OutputConfig)  # pydantic would deep-copy a default
     allotted_time_ms: AllottedTimeMs | None = None
     cache_salt: Label | None = None
     kv_cache_retention: KvCacheRetention | None = None

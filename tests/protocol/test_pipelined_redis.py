@@ -88,6 +88,18 @@ def test_a_break_fails_what_waited_and_nothing_after_it_however_often(redis_url)
     run(scene, redis_url)
 
 
+def test_a_command_just_after_the_pool_has_dropped_its_connections_gets_a_new_one(redis_url):
+    async def scene(ours, _):
+        first = await ours.client_id()
+
+        for connection in ours.connection_pool._in_use_connections:  # as in a failover
+            await connection.disconnect(nowait=True)
+
+        assert await ours.client_id() != first
+
+    run(scene, redis_url)
+
+
 def test_closing_fails_what_waits_and_leaves_no_connection(redis_url):
     async def scene(ours, other):
         reading = await blocked_read(ours, other)

@@ -28,15 +28,10 @@ def graph_shapes(capacity: Capacity, layer_weights: int, full_steps: bool = Fals
     most = _MAX_FULL_ROWS if full_steps else _MAX_MIXED_ROWS
     most = min(capacity.step_tokens, most, int(_LAUNCH_BOUND_WORK / layer_weights) + 1)
     samples = min(capacity.slots, _MAX_MIXED_SAMPLES)
-    mixed = [
-        Shape(
-            rows,
-            max(rows // _ROWS_PER_CHUNK, _LEAST_CHUNKS),
-            min(rows, samples),
-            min(rows, samples),
-        )
-        for rows in _sizes(16, most)
-    ]
+    mixed = []
+    for rows in _sizes(16, most):
+        chunks = max(rows // _ROWS_PER_CHUNK, _LEAST_CHUNKS)
+        mixed.append(Shape(rows, chunks, min(rows, samples), min(rows, samples)))
     return decoding + mixed
 
 

@@ -33,7 +33,8 @@ class Pipe(asyncio.Protocol):
 
     @property
     def is_closed(self) -> bool:
-        return self._closed.is_set()
+        """The pool can close it too, which over TLS takes as long as the server likes."""
+        return self._closed.is_set() or bool(self._transport and self._transport.is_closing())
 
     def call(self, command: bytes) -> asyncio.Future[Any]:
         """Behind other commands, it leaves with all that are given in this turn of the loop."""
@@ -76,7 +77,7 @@ class Pipe(asyncio.Protocol):
         self.close()
 
     def _flush(self) -> None:
-        if self._transport and self._unsent:
+        if self._transport and self._unsent and not self.is_closed:
             commands, self._unsent = self._unsent, []
             self._transport.write(b"".join(commands))
 
