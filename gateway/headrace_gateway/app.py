@@ -12,6 +12,7 @@ from headrace_gateway.batch_api.objects import BatchBody
 from headrace_gateway.batch_api.routes import batches_router, files_router
 from headrace_gateway.batch_api.storage import Storage
 from headrace_gateway.http import error_replies
+from headrace_gateway.http.direct_route import DirectRouting
 from headrace_gateway.http.json_body import add_body_schemas
 from headrace_gateway.monitoring import status_api
 from headrace_gateway.monitoring.calls import CallMiddleware
@@ -48,7 +49,7 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     metrics = Metrics([model.name for model in models])
-    app.include_router(openai_api.router(models, metrics))
+    app.include_router(openai_routes := openai_api.router(models, metrics))
     app.include_router(responses.router(store or ResponseStore(models), metrics))
     app.include_router(embeddings.router(models))
     app.include_router(transcriptions.router(models))
@@ -57,6 +58,7 @@ def create_app(
     app.include_router(batches_router(storage, models))
     app.include_router(native_api.router(models))
     app.include_router(status_api.router(models, metrics))
+    app.add_middleware(DirectRouting, routes=openai_routes.routes)
     require_keys(app, keys)
     app.add_middleware(MetricsMiddleware, metrics=metrics)
     app.add_middleware(CallMiddleware, tracing=tracing)

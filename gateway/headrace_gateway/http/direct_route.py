@@ -1,21 +1,43 @@
-"""Routes that skip FastAPI's search for arguments, which adds a tenth of a millisecond a call."""
+"""Routes that skip FastAPI's router and its search for arguments, which cost a fifth of a call."""
 
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Iterable
 
 from fastapi import Request as HttpRequest
 from fastapi import Response as HttpResponse
 from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+from starlette.routing import BaseRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headrace_gateway.http.error_replies import error_reply, hang_up_reply
+from headrace_protocol.errors import HeadraceError
 
 
 class DirectRoute(APIRoute):
     """Its function takes the request and then headers, as text or None, and returns a response."""
 
-    def get_route_handler(self) -> Callable[[HttpRequest], Coroutine[Any, Any, HttpResponse]]:
-        endpoint, names = self.endpoint, [each.alias for each in self.dependant.header_params]
+    async def answer(self, http: HttpRequest) -> HttpResponse:
+        headers = [http.headers.get(each.alias) for each in self.dependant.header_params]
+        try:
+            response: HttpResponse = await self.endpoint(http, *headers)
+        except HeadraceError as error:
+            return error_reply(error)
+        except ClientDisconnect:
+            return hang_up_reply()
+        return response
 
-        async def handle(http: HttpRequest) -> HttpResponse:
-            response: HttpResponse = await endpoint(http, *map(http.headers.get, names))
-            return response
 
-        return handle
+class DirectRouting:
+    """FastAPI still documents these routes, and answers other methods on their paths."""
+
+    def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
+        self._app = app
+        direct = (each for each in routes if isinstance(each, DirectRoute))
+        self._routes = {(method, each.path): each for each in direct for method in each.methods}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        if route := self._routes.get((scope["method"], scope["path"])):
+            scope["route"] = route
+            answer = await route.answer(HttpRequest(scope, receive))
+        await answer(scope, receive, send)

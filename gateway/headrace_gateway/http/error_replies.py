@@ -95,7 +95,11 @@ def add_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(ClientDisconnect)
     async def note_hang_up(_: HttpRequest, error: ClientDisconnect) -> Response:
-        return Response(status_code=_HUNG_UP)
+        return hang_up_reply()
+
+
+def hang_up_reply() -> Response:
+    return Response(status_code=_HUNG_UP)
 
 
 def error_reply(error: HeadraceError) -> Response:
