@@ -41,7 +41,7 @@ class OutputConfig(ClosedMap):
     encoder_output: Flag = False
     embedding: Flag = False
     exclude_input_from_output: Flag = True
-    additional_model_outputs: list[AdditionalOutput] = Field([], max_length=1)
+    additional_model_outputs: list[AdditionalOutput] = Field(default_factory=list, max_length=1)
 
     @property
     def tensors(self) -> list[TensorName]:

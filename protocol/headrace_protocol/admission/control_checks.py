@@ -16,6 +16,9 @@ _AS_THEY_ARE = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 _AS_THEY_ARE |= {"no_repeat_ngram_size", "min_tokens", "min_p", "top_p_decay", "top_p_min"}
 _OF_OUTPUT = {"log_probs", "normalize_log_probs", "prompt_log_probs", "top_log_probs"}
 _NONE = Controls()
+_PLAIN = {"prompt", "messages", "input_token_ids", "max_tokens", "stop", "ignore_eos", "streaming"}
+_PLAIN |= {"id", "reply_to", "priority", "tenant", "sampling", "output"}
+_PLAIN |= {"temperature", "top_k", "top_p", "seed", "top_log_probs"}  # the last needs `log_probs`
 
 
 class ControlChecks:
@@ -26,6 +29,8 @@ class ControlChecks:
 
     def settle(self, request: Request, admitted: AdmittedRequest) -> None:
         """Set `admitted.controls`, if the request needs any, and the sizes of its tensors."""
+        if _is_plain(request):
+            return
         sampling = request.sampling
         controls = Controls(
             **sampling.model_dump(include=_AS_THEY_ARE, exclude_none=True),
@@ -119,6 +124,15 @@ class ControlChecks:
         if size > MAX_TENSOR_BYTES:
             reason = f"the tensors may take {size} bytes, but the limit is {MAX_TENSOR_BYTES}"
             refuse("output", f"{reason}; shorten the prompt, or lower max_tokens")
+
+
+def _is_plain(request: Request) -> bool:
+    """As most requests are. A field that is not known to be plain counts as a control."""
+    for part in (request, request.sampling, request.output):
+        for name in part.model_fields_set - _PLAIN:
+            if (value := getattr(part, name)) is not None and value is not False:
+                return False
+    return True
 
 
 def _position_ids(request: Request, admitted: AdmittedRequest, max_seq_len: int) -> list[int]:
