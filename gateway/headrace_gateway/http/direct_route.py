@@ -1,4 +1,4 @@
-"""Routes that skip FastAPI's router and its search for arguments, which cost a fifth of a call."""
+"""POST routes that skip FastAPI's router and its search for arguments, which slow every call."""
 
 from collections.abc import Iterable
 
@@ -32,12 +32,11 @@ class DirectRouting:
 
     def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
         self._app = app
-        direct = (each for each in routes if isinstance(each, DirectRoute))
-        self._routes = {(method, each.path): each for each in direct for method in each.methods}
+        self._routes = {each.path: each for each in routes if isinstance(each, DirectRoute)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
-        if route := self._routes.get((scope["method"], scope["path"])):
+        if scope["method"] == "POST" and (route := self._routes.get(scope["path"])):
             scope["route"] = route
             answer = await route.answer(HttpRequest(scope, receive))
         await answer(scope, receive, send)
