@@ -27,7 +27,7 @@ class Entry:
         self.request = request
         self.id = request.id or uuid.uuid4().hex
         self.tenant, self.slots = request.tenant or "", request.sampling.num_slots
-        self._fields = request.model_dump(exclude_defaults=True, exclude={"input_token_ids"})
+        self._fields = request.model_copy(update={"input_token_ids": None}).to_map()
         self._fields["id"] = self.id
         self._fields.get("lora", {}).pop("weights", None)  # they go to the store, in pieces
         if reply_to := request.reply_to or reply_to:

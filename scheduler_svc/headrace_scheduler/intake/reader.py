@@ -66,10 +66,9 @@ class Intake:
                     await self._member.run("open")
 
     async def _take_new(self) -> None:
-        streams = await self._redis.execute_command(
-            "XREADGROUP", "GROUP", INTAKE_GROUP, _CONSUMER, "COUNT", _BATCH,
-            "BLOCK", _ABANDONED_MS // 2, "STREAMS", self._keys.requests, ">",
-        )  # fmt: skip
+        streams: Any = await self._redis.xreadgroup(
+            INTAKE_GROUP, _CONSUMER, {self._keys.requests: ">"}, _BATCH, block=_ABANDONED_MS // 2
+        )
         for _, entries in streams:
             await self._admit(entries)
 
