@@ -5,12 +5,10 @@ from collections.abc import Iterable
 from fastapi import Request as HttpRequest
 from fastapi import Response as HttpResponse
 from fastapi.routing import APIRoute
-from starlette.requests import ClientDisconnect
 from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headrace_gateway.http.error_replies import error_reply, hang_up_reply
-from headrace_protocol.errors import HeadraceError
+from headrace_gateway.http.error_replies import ANSWERED, error_reply
 
 
 class DirectRoute(APIRoute):
@@ -20,10 +18,8 @@ class DirectRoute(APIRoute):
         headers = [http.headers.get(each.alias) for each in self.dependant.header_params]
         try:
             response: HttpResponse = await self.endpoint(http, *headers)
-        except HeadraceError as error:
+        except ANSWERED as error:
             return error_reply(error)
-        except ClientDisconnect:
-            return hang_up_reply()
         return response
 
 

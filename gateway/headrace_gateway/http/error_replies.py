@@ -80,12 +80,15 @@ _HEADERS = {
     PoisonRequestError.code: {"x-should-retry": "false"},  # OpenAI's clients retry any other 500
 }
 _HUNG_UP = 499  # nobody receives it, but the metrics count it
+ANSWERED = HeadraceError, ClientDisconnect  # what a route may raise, and `error_reply` takes
 
 
 def add_handlers(app: FastAPI) -> None:
-    @app.exception_handler(HeadraceError)
-    async def explain(_: HttpRequest, error: HeadraceError) -> Response:
+    async def explain(_: HttpRequest, error: HeadraceError | ClientDisconnect) -> Response:
         return error_reply(error)
+
+    for kind in ANSWERED:
+        app.exception_handler(kind)(explain)
 
     @app.exception_handler(HTTPException)
     async def explain_routing(_: HttpRequest, error: HTTPException) -> Response:
@@ -93,16 +96,10 @@ def add_handlers(app: FastAPI) -> None:
         body = _body(error.status_code, message, "unknown_route")
         return _reply(error.status_code, body, dict(error.headers or {}))
 
-    @app.exception_handler(ClientDisconnect)
-    async def note_hang_up(_: HttpRequest, error: ClientDisconnect) -> Response:
-        return hang_up_reply()
 
-
-def hang_up_reply() -> Response:
-    return Response(status_code=_HUNG_UP)
-
-
-def error_reply(error: HeadraceError) -> Response:
+def error_reply(error: HeadraceError | ClientDisconnect) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=_HUNG_UP)
     return _reply(_status(error), describe(error), _HEADERS.get(error.code))
 
 
