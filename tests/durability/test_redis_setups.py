@@ -110,6 +110,9 @@ def streams_that_outlast(http, executor, queue, expected):
         eventually(lambda: wait_for_responses(queue, request_id, length + 10))
         for responses, reader in zip(heard, readers, strict=True):
             responses += islice(reader, length)
+        # The gateway can be a second behind the scheduler, and the old primary would lose a cancel.
+        only_here = eventually(lambda: queue.submit(**seeded(8)))
+        assert eventually(lambda: final_output(http, only_here))["token_ids"] == expected(8)
         eventually(lambda: http.delete(f"/v1/requests/{request_id}").raise_for_status())
         for responses, reader in zip(heard, readers, strict=True):
             responses += reader
