@@ -9,6 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from headrace_kernels.page_layout import laid_out
 from headrace_protocol.errors import HeadraceError
 from headrace_protocol.replica.plan import Capacity
 from headrace_worker.decoding.memory import working_bytes
@@ -72,7 +73,7 @@ def cached_tokens(capacity: Capacity) -> int:
 
 
 def allocate_cache(model: Decoder, pages: int) -> Tensor:
-    return zeroed(model.cache_shape(pages, PAGE_SIZE), model.cache_dtype, model.device)
+    return laid_out(zeroed(model.cache_shape(pages, PAGE_SIZE), model.cache_dtype, model.device))
 
 
 def zeroed(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

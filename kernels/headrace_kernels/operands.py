@@ -53,7 +53,7 @@ class Residual:
 
 
 class AttentionLayer(NamedTuple):
-    cache: Tensor  # [keys and values, pages, page size, KV heads, head size]; may be FP8
+    cache: Tensor  # [keys and values, pages, page size, KV heads, head size]; see `page_layout`
     heads: int
     window: int | None  # how many positions a query sees, its own included
     rotation: Tensor | None  # float32 [positions, cos and sin, head size / 2]

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from headrace_kernels.decode_parts import PART_FIELDS, most_parts, split_decodes
 from headrace_kernels.operands import AttentionLayer, Layout, Norm
+from headrace_kernels.page_layout import laid_out
 from tests.support.backends import FLASH_FORMS, FORMS, FP8_FORMS, HAS_GPU, each_form
 from tests.support.e4m3 import nearest_e4m3
 from tests.support.exact_attention import PAGE, exact_attention, with_stale_entries
@@ -127,6 +128,19 @@ def test_short_chunks_share_a_long_past_among_parts(form, window, sinks, monkeyp
     form.assert_close(out, exact_attention(sequence, layer)[[at for _, at in rows]])
 
 
+@each_form({name: form for name, form in FP8_FORMS.items() if name != "plain"})
+def test_short_chunks_read_each_head_of_fp8_pages(form, monkeypatch):
+    from headrace_kernels.gpu.attention import short_chunks
+
+    monkeypatch.setattr(short_chunks, "count_parts", lambda *_: 2)
+    cache = laid_out(form.random(2, 2, PAGE, 2, 32).to(torch.float8_e4m3fn))
+    layer, sequence = AttentionLayer(cache, 4, None, None, None), form.random(20, 8 * 32)
+
+    _, out = run_step(form, layer, form.ints([[1, 0]]), [sequence], [(0, 0, 20)], [], 0)
+
+    form.assert_close(out, exact_attention(sequence, layer))
+
+
 @pytest.mark.skipif("triton-float32" not in FORMS, reason="needs Triton")
 def test_flash_attn_is_given_no_stale_page():
     from headrace_kernels.gpu.flash import without_stale_pages
@@ -144,7 +158,7 @@ def test_flash_attn_is_given_no_stale_page():
 def test_widened_rows_are_what_each_chunk_sees_and_then_zeros(form, window, firsts):
     from headrace_kernels.gpu.attention.widening import in_sight, widen
 
-    cache = form.random(2, 10, PAGE, 3, 64).to(torch.float8_e4m3fn)
+    cache = laid_out(form.random(2, 10, PAGE, 3, 64).to(torch.float8_e4m3fn))
     table, slots, ends = form.ints(torch.randperm(10).view(2, 5)), [1, 0], [67, 5]
     chunks = map(form.ints, ([0, 20, 25, 25], [*slots, 0], [*ends, 0]))  # the last is padding
     layout = Layout(None, None, table, *chunks, None, chunk_context=75)
@@ -175,7 +189,7 @@ def test_flash_attn_keeps_its_kernels_at_home_unless_told_otherwise(chosen, tmp_
 
 @each_form(FP8_FORMS)
 def test_a_value_too_large_for_an_fp8_cache_saturates(form):
-    cache = form.random(2, 1, PAGE, 1, 64).to(torch.float8_e4m3fn)
+    cache = laid_out(form.random(2, 1, PAGE, 1, 64).to(torch.float8_e4m3fn))
     layer, sequence = AttentionLayer(cache, 1, None, None, None), form.random(1, 3 * 64, scale=900)
 
     _, out = run_step(form, layer, form.ints([[0]]), [sequence], [], [(0, 0)], 0)
@@ -196,7 +210,7 @@ def assert_steps_are_exact(
     stale = form.random(2, 3 * width + 1, PAGE, kv_heads, size, scale=50)
     stale[:, -1] = torch.nan
     layer = AttentionLayer(
-        cache=stale.to(cache_dtype),
+        cache=laid_out(stale.to(cache_dtype)),
         heads=heads,
         window=window,
         rotation=torch.stack([angles.cos(), angles.sin()], dim=1) if rotates else None,

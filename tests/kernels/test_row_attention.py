@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from headrace_kernels import fp8
+from headrace_kernels.page_layout import laid_out
 from headrace_kernels.sights import Sights
 from tests.support.backends import FP8_FORMS, each_form
 
@@ -15,7 +16,7 @@ ROWS = [(1, 139, -1), (1, 140, -1), (0, 21, 0), (0, 21, 21), (2, 1, -1), (3, 150
 
 def check(form, has_bias, cache_dtype):
     torch.manual_seed(0)
-    kv = form.random(2, 40, PAGE, HEADS, SIZE).to(cache_dtype)
+    kv = laid_out(form.random(2, 40, PAGE, HEADS, SIZE).to(cache_dtype))
     table = form.ints(torch.randperm(40).view(4, 10))
     queries = form.random(len(ROWS), 3 * HEADS * SIZE)[:, : HEADS * SIZE]
     bias = torch.randn(HEADS, 2 * REACH + 1, device=form.device) if has_bias else None

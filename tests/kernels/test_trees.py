@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from headrace_kernels.operands import AttentionLayer, Norm, Trees
+from headrace_kernels.page_layout import laid_out
 from tests.support.backends import FORMS, FP8_FORMS, HAS_GPU, each_form
 from tests.support.exact_attention import PAGE, exact_attention, with_stale_entries
 
@@ -19,7 +20,7 @@ def make_layer(form, pages, heads, kv_heads, size, window=None, rotates=True, no
     cache[:, -1] = torch.nan
     angles = torch.rand(pages * PAGE, size // 2, device=form.device) * 6.3
     return AttentionLayer(
-        cache.to(more.pop("dtype", form.dtype)),
+        laid_out(cache.to(more.pop("dtype", form.dtype))),
         heads,
         window,
         torch.stack([angles.cos(), angles.sin()], dim=1) if rotates else None,
@@ -120,15 +121,17 @@ def test_a_row_without_a_cell_is_not_stored(form):
 
 
 @each_form(FP8_FORMS)
-def test_cells_move_in_every_layer_even_onto_those_just_read(form):
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_cells_move_in_every_layer_even_onto_those_just_read(form, is_fp8):
     cache = form.random(2, 2, 2, PAGE, 3, 400)
+    cache = laid_out(cache.to(torch.float8_e4m3fn)) if is_fp8 else cache
     moves = form.ints([[2, 4, 7, 1, 2, 4], [-1, -1, -1, -1, -1, -1], [20, 30, 5, 20, 21, 5]])
-    expected = cache.flatten(2, 3).clone()
+    expected = cache.view(torch.uint8).flatten(2, 3).clone()
     expected[:, :, [1, 2, 4, 21]] = expected[:, :, [2, 4, 7, 30]]
 
     form.kernels.move_cells(cache, *moves.chunk(2, dim=1))
 
-    assert torch.equal(cache.flatten(2, 3), expected)
+    assert torch.equal(cache.view(torch.uint8).flatten(2, 3), expected)
 
 
 @each_form(WIDE_FORMS)

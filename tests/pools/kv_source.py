@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from headrace_kernels.page_layout import laid_out
 from headrace_protocol.replica.transfers import Offered, Transfers
 from headrace_protocol.settings.worker import WorkerSettings
 from headrace_worker.models.decoder import KvShare
@@ -18,6 +19,10 @@ SECRET = "the same for both pools"
 # The prompt's KV: layers, keys and values, depths, tokens, heads, values. None of it is 0.
 _SHAPE = LAYERS, 2, DEPTH, PAGE_SIZE, HEADS, HEAD_SIZE
 TRUTH = torch.arange(1, torch.Size(_SHAPE).numel() + 1, dtype=torch.float32).view(_SHAPE)
+_BYTES = torch.randint(
+    1, 127, _SHAPE, dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+)
+FP8_TRUTH = _BYTES.view(torch.float8_e4m3fn)
 
 
 class Rank:
@@ -38,7 +43,7 @@ class Rank:
         places = [(layer % 2, (layer - layers.start) // 2) for layer in layers]
         self.share, self.pages = KvShare(layers, heads, places), pages
         shape = -(-len(layers) // 2), 2, size, PAGE_SIZE, len(heads), HEAD_SIZE
-        self.cache = torch.zeros(shape, dtype=dtype, device=device)
+        self.cache = laid_out(torch.zeros(shape, dtype=dtype, device=device))
         settings = WorkerSettings(model="none", role=role, **{"plan_secret": SECRET} | settings)
         self.exchange = Exchange(self.cache, self.share, settings)
         self.drafts = torch.full((1, 2, PAGES + 3, PAGE_SIZE, 1, 4), -1.0, device=device)
@@ -51,11 +56,13 @@ class Rank:
         return array("i", (word for row in rows for word in row))
 
     def truth(self, layer):
-        return TRUTH[layer, :, :, :, self.share.heads.start : self.share.heads.stop]
+        whole = FP8_TRUTH if self.cache.dtype == FP8_TRUTH.dtype else TRUTH
+        return whole[layer, :, :, :, self.share.heads.start : self.share.heads.stop]
 
     def has(self, layer):
         group, place = self.share.places[layer - self.share.layers.start]
-        return torch.equal(self.cache[place][:, self.pages[group]].cpu(), self.truth(layer))
+        held = self.cache[place][:, self.pages[group]].cpu()
+        return torch.equal(held.float(), self.truth(layer).float())
 
     def begin_offering(self, ticket):
         """Returns a function that computes a layer, as a step's attention would."""

@@ -17,6 +17,7 @@ from headrace_worker.transfer import nixl_agents
 from headrace_worker.transfer.pages import joined
 from headrace_worker.transfer.source_link import SourceLink
 from tests.pools.kv_source import (
+    FP8_TRUTH,
     HEADS,
     LAYERS,
     PAGES,
@@ -62,8 +63,9 @@ def pull(rank, sources):
 
 @each_transport
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=_GPU)])
-def test_ranks_of_one_shape_fill_those_of_another(transport, device):
-    settings = {"kv_transport": transport, "device": device}
+@pytest.mark.parametrize("truth", [TRUTH, FP8_TRUTH], ids=["by token", "by head"])
+def test_ranks_of_one_shape_fill_those_of_another(transport, device, truth):
+    settings = {"kv_transport": transport, "device": device, "dtype": truth.dtype}
     stages, halves = (range(1), range(1, 4)), (range(2), range(2, 4), range(2, 4))  # one is a copy
     sources = [
         Rank(layers, heads, [[7, 3, 30, 4, 5], [0, 12, 11, 10, 31]], "context", **settings)
@@ -78,8 +80,9 @@ def test_ranks_of_one_shape_fill_those_of_another(transport, device):
 
         assert not pulled.error
         assert all(map(rank.has, layers))
-        assert pulled.num_bytes == TRUTH.nbytes * len(layers) * len(heads) // (LAYERS * HEADS)
-        assert 4 * rank.cache.count_nonzero() == pulled.num_bytes, "other pages were written"
+        assert pulled.num_bytes == truth.nbytes * len(layers) * len(heads) // (LAYERS * HEADS)
+        written = rank.cache.float().count_nonzero() * truth.itemsize
+        assert written == pulled.num_bytes, "other pages were written"
 
 
 @each_transport
@@ -253,6 +256,14 @@ def test_a_puller_that_does_not_match_its_source_says_how(settings, complaint):
 
     assert complaint in pull(rank, [whole_source().offer("ticket")]).error
     assert not rank.cache.any()
+
+
+def test_fp8_pages_that_are_laid_out_by_token_are_not_pulled():
+    source, rank = whole_source(dtype=FP8_TRUTH.dtype), puller(dtype=FP8_TRUTH.dtype)
+    source.exchange._pages.geometry.shape[:] = source.cache.shape  # as an earlier release has them
+
+    assert "16 tokens of 8 bytes a head" in pull(rank, [source.offer("ticket")]).error
+    assert not rank.cache.float().any()
 
 
 def test_a_link_may_open_as_soon_as_another_has_closed():

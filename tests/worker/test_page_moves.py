@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from headrace_kernels.page_layout import laid_out
 from headrace_protocol.replica.plan import Capacity
 from headrace_protocol.settings.worker import WorkerSettings
 from headrace_worker import loading
@@ -66,6 +67,16 @@ def test_random_moves_among_writes_end_as_if_done_one_by_one(form, monkeypatch):
 
     mover.settle()
     assert torch.equal(cache.cpu(), expected)
+
+
+@each_form(MOVING_FORMS)
+def test_fp8_pages_are_copied_offloaded_and_onloaded(form):
+    cache = laid_out(form.random(2, 2, 4, 16, 3, 8).to(torch.float8_e4m3fn))
+    mover, before = Mover(cache, Capacity(1, 16, 4, 16, 64, 2), form.kernels), cache.float()
+
+    mover.move(0, page_moves([(0, 1)], [(1, 2)], [(1, 3)], 0))
+
+    assert torch.equal(cache.float(), before[:, :, [0, 1, 1, 0]])
 
 
 @needs_gpu

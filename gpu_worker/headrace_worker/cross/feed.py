@@ -14,7 +14,7 @@ from headrace_protocol.encoder_decoder import FEED, MAX_MASK_ENTRIES, Encode, Si
 from headrace_protocol.replica.plan import Capacity, Plan
 from headrace_worker.copies import download, upload
 from headrace_worker.cross.encoder_stage import EncoderStage
-from headrace_worker.kv_cache import zeroed
+from headrace_worker.kv_cache import allocate_cache, zeroed
 from headrace_worker.models.decoder import Decoder
 from headrace_worker.step.feed import Feed, Report
 
@@ -42,8 +42,7 @@ class CrossFeed(Feed):
     ) -> None:
         self._model, self._stage, self._score_bias = model, stage, score_bias
         self._most_rows = capacity.step_tokens + max_length
-        shape = model.cache_shape(max(capacity.cross_pages, 1), capacity.page_size)
-        self._cache = zeroed(shape, model.cache_dtype, model.device)
+        self._cache = allocate_cache(model, max(capacity.cross_pages, 1))
         # For each slot its pages, then the length and the rows of its mask. The last is padding's.
         shape = torch.Size([capacity.slots + 1, capacity.pages_for(max_length) + 2])
         self._table = zeroed(shape, torch.int32, model.device)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace_kernels.interface import Kernels
+from headrace_kernels.page_layout import as_bytes
 from headrace_protocol.replica.plan import Capacity, Int32s, PageMoves
 from headrace_worker.host_tier import HostTier
 
@@ -37,7 +38,7 @@ class Mover:
     def __init__(self, cache: Tensor, capacity: Capacity, kernels: Kernels) -> None:
         self._kernels = kernels
         # [the layers' keys and values, pages, words]: what the words mean does not matter here.
-        self._pool = cache.flatten(3).flatten(0, 1).view(torch.int32)
+        self._pool = as_bytes(cache).flatten(3).flatten(0, 1).view(torch.int32)
         page = self._pool[:, 0]
         self._host = HostTier(capacity.host_pages, page)
         self._streams: Any = torch.get_device_module(cache.device)

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace_kernels.page_layout import as_bytes
+
 Runs = NDArray[np.uint64]  # rows of address, length and device
 
 
@@ -25,7 +27,7 @@ class Geometry(NamedTuple):
     """What another rank must know of a cache to find a block in it."""
 
     dtype: str
-    shape: list[int]  # places, keys and values, pages, tokens, heads, bytes
+    shape: list[int]  # of `as_bytes`: places, keys and values, pages, tokens, heads, bytes
     places: list[int]  # of each of the rank's layers
     address: int
     gpu: int  # -1 is the host
@@ -33,7 +35,9 @@ class Geometry(NamedTuple):
     @property
     def head_form(self) -> str:
         """Two caches can exchange blocks if this is the same."""
-        return f"pages of {self.shape[3]} tokens of {self.shape[5]} bytes a head in {self.dtype}"
+        tokens, _, size = self.shape[3:]
+        cut = f"{tokens} tokens of " if tokens > 1 else ""
+        return f"pages of {cut}{size} bytes a head in {self.dtype}"
 
     def num_bytes(self, block: Block) -> int:
         heads = block.end_head - block.first_head
@@ -69,7 +73,7 @@ class Pages:
     """Its copies run on a stream of their own, and are over when they return."""
 
     def __init__(self, cache: Tensor, places: list[int]) -> None:
-        self._bytes = cache.view(torch.uint8)
+        self._bytes = as_bytes(cache)
         self._streams: Any = torch.get_device_module(cache.device)
         self._side = self._streams.Stream()
         shape = list(self._bytes.shape)

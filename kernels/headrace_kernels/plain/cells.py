@@ -12,10 +12,12 @@ def store_kv(qkv: Tensor, layer: AttentionLayer, cells: Tensor, angles: Tensor) 
 
 
 def move_cells(cache: Tensor, sources: Tensor, targets: Tensor) -> None:
-    is_moved, by_cell = sources != targets, cache.flatten(2, 3).view(torch.uint8)
-    by_cell[:, :, targets[is_moved]] = by_cell[:, :, sources[is_moved]]
+    is_moved, values, size = sources != targets, cache.view(torch.uint8), cache.shape[3]
+    sources, targets = sources[is_moved], targets[is_moved]
+    values[:, :, targets // size, targets % size] = values[:, :, sources // size, sources % size]
 
 
 def store_in_cells(layer: AttentionLayer, cells: Tensor, keys_and_values: Tensor) -> None:
-    rows = (cells >= 0).nonzero()[:, 0]
-    layer.cache.flatten(1, 2)[:, cells[rows]] = keys_and_values.index_select(1, rows)
+    rows, size = (cells >= 0).nonzero()[:, 0], layer.cache.shape[2]
+    cells = cells[rows]
+    layer.cache[:, cells // size, cells % size] = keys_and_values.index_select(1, rows)

@@ -19,8 +19,9 @@ def tree_attention(trees: Trees) -> Attend:
     def attend(qkv: Tensor, layer: AttentionLayer) -> Tensor:
         queries, keys_and_values = rotate(qkv, layer, angles)
         store_in_cells(layer, cells, keys_and_values)
-        seen, mask = in_sight(layer.cache.shape[2], layer.window, layer.sinks)
-        gathered = (half.flatten(0, 1).index_select(0, seen) for half in layer.cache)
+        page_size = layer.cache.shape[2]
+        seen, mask = in_sight(page_size, layer.window, layer.sinks)
+        gathered = (half[seen // page_size, seen % page_size] for half in layer.cache)
         attended = attend_to(queries.unflatten(0, (count, each)), layer, gathered, mask)
         return attended.reshape(len(qkv), -1)
 

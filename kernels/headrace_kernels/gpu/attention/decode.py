@@ -15,6 +15,7 @@ from torch import Tensor
 
 from headrace_kernels import fp8
 from headrace_kernels.decode_parts import BLOCK_TOKENS, PART_FIELDS, UNCUT_TOKENS, are_few
+from headrace_kernels.gpu.attention.page_offsets import offset_of, offset_of_head
 from headrace_kernels.gpu.attention.paged_softmax import LOWEST, attend_over_pages, passed_pages
 from headrace_kernels.gpu.attention.rotation import await_turned, store_in_cache, turning
 from headrace_kernels.gpu.chaining import await_inputs, chained, tuned_for
@@ -119,7 +120,7 @@ def _attend(
             position, rotation, gain, eps, HEADS, KV_HEADS, SIZE, CHAINED,
         )  # fmt: skip
         store_in_cache(
-            keys, values, page, position, head - HEADS, low, high,
+            keys, values, page.to(tl.int64) * PAGE + position % PAGE, head - HEADS, low, high,
             (g < GROUP + 2) & (start < length) & (end == length), KV_HEADS, SIZE, PAGE,
         )  # fmt: skip
         halves = tl.join(low, high).to(qkv.dtype.element_ty)
@@ -128,8 +129,9 @@ def _attend(
     else:
         await_inputs(CHAINED)
         group = tl.load(qkv_row + heads, mask=inside, other=0.0)
+    own = offset_of_head(keys, kv_head, SIZE, PAGE)
     sums, top, total = attend_over_pages(
-        group, length - 1, keys + kv_head * SIZE, values + kv_head * SIZE,
+        group, length - 1, keys + own, values + own,
         pages, start, end, passed, KV_HEADS, SIZE, PAGE, WINDOW, SINKS, SCALE, CAP, BLOCK_N, PAIRED,
     )  # fmt: skip
     total = tl.maximum(total, 1e-30)  # a part may have nothing in sight
@@ -168,10 +170,11 @@ def prefetch_start(
 ) -> None:  # fmt: skip
     LINE: tl.constexpr = 1024 // keys.dtype.element_ty.primitive_bitwidth
     n = tl.maximum(tl.minimum(start + tl.arange(0, AHEAD), end - 1), 0)
-    token = tl.load(pages + n // PAGE).to(tl.int64) * PAGE + n % PAGE
+    cell = tl.load(pages + n // PAGE).to(tl.int64) * PAGE + n % PAGE
+    at = offset_of(keys, cell, kv_head, KV_HEADS, SIZE, PAGE)
     for line in tl.static_range(0, SIZE, LINE):
-        prefetch_lines(keys + (token * KV_HEADS + kv_head) * SIZE + line)
-        prefetch_lines(values + (token * KV_HEADS + kv_head) * SIZE + line)
+        prefetch_lines(keys + at + line)
+        prefetch_lines(values + at + line)
 
 
 @triton.jit

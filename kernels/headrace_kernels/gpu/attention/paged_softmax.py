@@ -41,6 +41,7 @@ def attend_over_pages(
     """
     TO_BASE_2: tl.constexpr = LOG2_E / SIZE**0.5 if SCALE is None else LOG2_E * SCALE
     STRIDE: tl.constexpr = KV_HEADS * SIZE
+    IN_PAGE: tl.constexpr = SIZE if keys.dtype.element_ty.is_fp8() else STRIDE  # see `page_layout`
     QUERIES: tl.constexpr = queries.shape[0]
     if keys.dtype.element_ty.is_fp8():  # which one instruction widens to float16
         queries = queries.to(tl.float16)
@@ -58,7 +59,7 @@ def attend_over_pages(
             back = tl.where((index + within // PAGE - passed) * PAGE < SINKS, passed, 0)
             n, entries = n - back * PAGE, entries - back
         page = tl.load(entries, mask=exists, other=0).to(tl.uint32)
-        at = (page.to(tl.int64) * (PAGE * STRIDE) + within % PAGE * STRIDE)[:, None]
+        at = (page.to(tl.int64) * (PAGE * STRIDE) + within % PAGE * IN_PAGE)[:, None]
         inside = exists[:, None] & (d < SIZE)
         block = tl.load(keys + at + d, mask=inside, other=0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(block), input_precision="ieee") * TO_BASE_2

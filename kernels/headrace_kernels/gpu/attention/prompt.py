@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace_kernels.gpu.attention.page_offsets import offset_of_head
 from headrace_kernels.gpu.attention.paged_softmax import attend_over_pages, passed_pages
 from headrace_kernels.operands import AttentionLayer, Layout
 
@@ -72,7 +73,7 @@ def _attend(
     rows = (first_row + m).to(tl.int64)
     inside = (rows < end_row) & (d < SIZE)
     block = tl.load(queries + rows * ROW_STRIDE + head * SIZE + d, mask=inside, other=0.0)
-    kv_offset = head // (HEADS // KV_HEADS) * SIZE
+    kv_offset = offset_of_head(keys, head // (HEADS // KV_HEADS), SIZE, PAGE)
     sums, _, total = attend_over_pages(
         block, first_position + m, keys + kv_offset, values + kv_offset,
         page_table + tl.load(chunk_slots + chunk) * table_stride, start, end, passed,

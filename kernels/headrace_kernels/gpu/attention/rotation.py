@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace_kernels.gpu.attention.page_offsets import offset_of, offset_of_head
 from headrace_kernels.gpu.chaining import await_inputs, chained
 from headrace_kernels.operands import AttentionLayer, Layout
 
@@ -51,9 +52,8 @@ def _rotate_and_store(
     low, high = await_turned(
         source, head, inside, angle, rotation, gain, eps, HEADS, KV_HEADS, SIZE, CHAINED
     )
-    store_in_cache(
-        keys, values, page, position, head - HEADS, low, high, inside, KV_HEADS, SIZE, PAGE
-    )
+    cell = page.to(tl.int64) * PAGE + position % PAGE
+    store_in_cache(keys, values, cell, head - HEADS, low, high, inside, KV_HEADS, SIZE, PAGE)
     store_halves(source, low, high, inside & (head < HEADS), HALF)
 
 
@@ -89,17 +89,17 @@ def await_turned(
 
 @triton.jit
 def store_in_cache(
-    keys: tl.tensor, values: tl.tensor, page: tl.tensor, position: tl.tensor, head: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, cell: tl.tensor, head: tl.tensor,
     low: tl.tensor, high: tl.tensor, inside: tl.tensor,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`head` counts from the first key, so queries are below zero."""
-    token = page.to(tl.int64) * PAGE + position % PAGE
-    at = (token * KV_HEADS + head) * SIZE + tl.arange(0, low.shape[1])[None, :]
+    at = offset_of(keys, cell, head, KV_HEADS, SIZE, PAGE) + tl.arange(0, low.shape[1])[None, :]
     new_low, new_high = low.to(keys.dtype.element_ty), high.to(keys.dtype.element_ty)
     is_key, is_value = inside & (head >= 0) & (head < KV_HEADS), inside & (head >= KV_HEADS)
     store_halves(keys + at, new_low, new_high, is_key, SIZE // 2)
-    store_halves(values + at - KV_HEADS * SIZE, new_low, new_high, is_value, SIZE // 2)
+    value_at = values + at - offset_of_head(values, KV_HEADS, SIZE, PAGE)
+    store_halves(value_at, new_low, new_high, is_value, SIZE // 2)
 
 
 @triton.jit

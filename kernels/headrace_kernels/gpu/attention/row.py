@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace_kernels.gpu.attention.page_offsets import offset_of
 from headrace_kernels.gpu.attention.paged_softmax import LOWEST
 from headrace_kernels.sights import AttendRows, Sights
 
@@ -56,7 +57,8 @@ def _attend(
             byte_at = masks + slot * mask_stride + (first + n) // 8
             byte = tl.load(byte_at, mask=seen & (first >= 0), other=255).to(tl.int32)
             seen &= (byte >> ((first + n) & 7) & 1) > 0
-        at = (((page.to(tl.int64) * PAGE + n % PAGE) * HEADS + head) * SIZE)[:, None] + d[None, :]
+        cell = page.to(tl.int64) * PAGE + n % PAGE
+        at = offset_of(keys, cell, head, HEADS, SIZE, PAGE)[:, None] + d[None, :]
         inside = seen[:, None] & (d < SIZE)[None, :]
         scores = tl.sum(tl.load(keys + at, mask=inside, other=0.0).to(tl.float32) * query, axis=1)
         if bias is not None:

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace_kernels.gpu.attention.decode import cut_again
+from headrace_kernels.gpu.attention.page_offsets import offset_of_head
 from headrace_kernels.gpu.attention.paged_softmax import LOWEST, attend_over_pages, passed_pages
 from headrace_kernels.gpu.attention.prompt import chunk_block, find_tile
 from headrace_kernels.gpu.chaining import processors
@@ -94,8 +95,9 @@ def _attend(
         return
     inside = is_query & (d < SIZE)
     block = tl.load(queries + row * ROW_STRIDE + head * SIZE + d, mask=inside, other=0.0)
+    own = offset_of_head(keys, kv_head, SIZE, PAGE)
     sums, top, total = attend_over_pages(
-        block, first_position + m // BLOCK_G, keys + kv_head * SIZE, values + kv_head * SIZE,
+        block, first_position + m // BLOCK_G, keys + own, values + own,
         page_table + tl.load(chunk_slots + chunk) * table_stride, start, end, passed,
         KV_HEADS, SIZE, PAGE, WINDOW, SINKS, SCALE, CAP, BLOCK_N,
     )  # fmt: skip

@@ -16,6 +16,7 @@ from headrace_kernels import fp8
 from headrace_kernels.decode_parts import are_few, even_parts
 from headrace_kernels.gpu.attention.cells import store_kv
 from headrace_kernels.gpu.attention.decode import Tile, can_rotate, cut_again, prefetch_start
+from headrace_kernels.gpu.attention.page_offsets import offset_of, offset_of_head
 from headrace_kernels.gpu.attention.paged_softmax import (
     LOG2_E,
     LOWEST,
@@ -134,14 +135,15 @@ def _attend(
         if has_nodes:
             _store_rows(
                 qkv, keys, values, rotation, gain, eps, cells + nodes - each, angles, each, kv_head,
-                HEADS, KV_HEADS, SIZE, BLOCK_T,
+                HEADS, KV_HEADS, SIZE, PAGE, BLOCK_T,
             )  # fmt: skip
         halves = tl.join(low, high).to(qkv.dtype.element_ty)
         queries = tl.reshape(tl.permute(halves, (0, 2, 1)), (BLOCK_M, SIZE))
     else:
         await_inputs(CHAINED)
         queries = tl.load(source + d, mask=is_real & (d < SIZE), other=0.0)
-    keys, values = keys + kv_head * SIZE, values + kv_head * SIZE
+    own = offset_of_head(keys, kv_head, SIZE, PAGE)
+    keys, values = keys + own, values + own
     sums, top, total = attend_over_pages(
         queries, position, keys, values, pages, start, end, passed,
         KV_HEADS, SIZE, PAGE, WINDOW, SINKS, SCALE, CAP, BLOCK_N, PAIRED,
@@ -151,7 +153,7 @@ def _attend(
         sums, top, total = _add_nodes(
             sums, top, total, queries, position, keys, values,
             cells, positions, sees + (first_row + row) * nodes, is_real, nodes,
-            KV_HEADS, SIZE, WINDOW, SINKS, SCALE, CAP, BLOCK_T,
+            KV_HEADS, SIZE, PAGE, WINDOW, SINKS, SCALE, CAP, BLOCK_T,
         )  # fmt: skip
     total = tl.maximum(total, 1e-30)  # a part may have nothing in sight
     mean = sums / total[:, None]
@@ -175,7 +177,8 @@ def _store_rows(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor,
     rotation: tl.tensor, gain: tl.tensor, eps: float,
     cells: tl.tensor, angles: tl.tensor, rows: int, kv_head: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Of one KV head. Each block of queries stores them all, so that it waits for no other."""
     both = tl.arange(0, BLOCK)[:, None]
@@ -189,14 +192,14 @@ def _store_rows(
             tl.load(angles + row, mask=cell >= 0, other=0),
             rotation, gain, eps, HEADS, KV_HEADS, SIZE, False,
         )  # fmt: skip
-        store_in_cache(keys, values, cell, 0, head - HEADS, low, high, cell >= 0, KV_HEADS, SIZE, 1)
+        store_in_cache(keys, values, cell, head - HEADS, low, high, cell >= 0, KV_HEADS, SIZE, PAGE)
 
 
 @triton.jit
 def _add_nodes(
     sums: tl.tensor, top: tl.tensor, total: tl.tensor, queries: tl.tensor, position: tl.tensor,
     keys: tl.tensor, values: tl.tensor, cells: tl.tensor, positions: tl.tensor, sees: tl.tensor,
-    is_real: tl.tensor, nodes: int, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    is_real: tl.tensor, nodes: int, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -212,7 +215,7 @@ def _add_nodes(
         if WINDOW is not None:
             n = tl.load(positions + node, mask=node < nodes, other=0)[None, :]
             seen &= (n > position - WINDOW) | (n < SINKS)
-        at = cell.to(tl.int64)[:, None] * (KV_HEADS * SIZE) + d
+        at = offset_of(keys, cell[:, None], 0, KV_HEADS, SIZE, PAGE) + d
         inside = (cell >= 0)[:, None] & (d < SIZE)
         their_keys = tl.load(keys + at, mask=inside, other=0.0).to(queries.dtype)
         their_values = tl.load(values + at, mask=inside, other=0.0).to(queries.dtype)

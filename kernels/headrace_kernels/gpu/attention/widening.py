@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace_kernels.gpu.attention.page_offsets import offset_of
 from headrace_kernels.gpu.chaining import await_inputs, chained
 from headrace_kernels.operands import Layout
 
@@ -36,13 +37,13 @@ def widen(cache: Tensor, cells: Tensor, dtype: torch.dtype) -> Tensor:
 
     Cell -1 gives zeros, because flash-attn still multiplies a position that it has masked out.
     """
-    out = cache.new_empty(2, len(cells), *cache.shape[3:], dtype=dtype)
-    width = cache.shape[3:].numel()
-    block = triton.next_power_of_2(width)
+    page_size, kv_heads, size = cache.shape[2:]
+    out = cache.new_empty(2, len(cells), kv_heads, size, dtype=dtype)
+    block = triton.next_power_of_2(kv_heads * size)
     at_once = max(_BLOCK_VALUES // block, 1)
     _widen[triton.cdiv(len(cells), at_once),](
-        out[0], out[1], cache[0], cache[1], cells, len(cells), width, at_once, block,
-        **chained(out.device),
+        out[0], out[1], cache[0], cache[1], cells, len(cells),
+        kv_heads, size, page_size, at_once, block, **chained(out.device),
     )  # fmt: skip
     return out
 
@@ -51,14 +52,17 @@ def widen(cache: Tensor, cells: Tensor, dtype: torch.dtype) -> Tensor:
 def _widen(
     wide_keys: tl.tensor, wide_values: tl.tensor, keys: tl.tensor, values: tl.tensor,
     cells: tl.tensor, count: int,
-    WIDTH: tl.constexpr, AT_ONCE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    AT_ONCE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = KV_HEADS * SIZE
     rows = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (rows < count) & (columns < WIDTH)
     await_inputs(CHAINED)
-    cell = tl.load(cells + rows, mask=rows < count, other=-1).to(tl.int64)
-    source, is_read = cell * WIDTH + columns, inside & (cell >= 0)
+    cell = tl.load(cells + rows, mask=rows < count, other=-1)
+    source = offset_of(keys, cell, columns // SIZE, KV_HEADS, SIZE, PAGE) + columns % SIZE
+    is_read = inside & (cell >= 0)
     key = tl.load(keys + source, mask=is_read, other=0.0).to(tl.float32)
     value = tl.load(values + source, mask=is_read, other=0.0).to(tl.float32)
     tl.store(wide_keys + rows * WIDTH + columns, key, mask=inside)
