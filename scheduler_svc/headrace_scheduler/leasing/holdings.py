@@ -17,6 +17,8 @@ from headrace_scheduler.reporting.stay import Stay
 
 # A finished request is remembered for this long, in case Redis loses its end.
 _KEEP_FINISHED_S = 10.0
+# No step is planned while responses are made, so that must end before the worker runs out of plans.
+_RESPONDING_S = 0.002
 
 
 class Holdings:
@@ -149,11 +151,12 @@ class Holdings:
             self._changed[request_id] = lease
 
     def take_writes(self, room: int, is_last: bool) -> list[tuple[Lease, Write]]:
-        """For the leases that changed first, as many as fill `room` responses, or a megabyte."""
+        """For the leases that changed first, as many as fill `room` responses, or a megabyte.
+
+        A slow host leaves more for the next call, by when their tokens may share a response.
+        """
         writes, size, now = [], 0, time.monotonic()
         for lease in list(self._changed.values()):
-            if room <= 0 or size >= MAX_PART_BYTES:
-                break
             del self._changed[lease.id]
             lease.respond(self._core)
             if lease.is_over:
@@ -167,6 +170,8 @@ class Holdings:
                 writes.append((lease, write))
                 room -= len(write.responses) or 1
                 size += sum(map(len, write.responses))
+            if room <= 0 or size >= MAX_PART_BYTES or time.monotonic() - now >= _RESPONDING_S:
+                break
         return writes
 
     def take_charges(self) -> dict[bytes, int]:
