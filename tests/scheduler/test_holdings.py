@@ -11,23 +11,21 @@ from headrace_scheduler.leasing.handovers import Handovers
 from headrace_scheduler.leasing.lease import Claim, Lease
 from headrace_scheduler.output.text import Vocabulary
 from headrace_scheduler.reporting.recorder import Recorder
-from tests.support.bare_replica import BareReplica, new_sequence, undisturbed
-
-IDS = "abcd"
+from tests.support.bare_replica import ROOMY, BareReplica, new_sequence, undisturbed
 
 
 class Host(Vocabulary):
-    def __init__(self, monkeypatch, decode_s):
+    def __init__(self, monkeypatch, decode_s, ids="abcd"):
         super().__init__(None)
         self.now, self.decode_s = 0, decode_s
         monkeypatch.setattr(holdings, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.replica = BareReplica()
+        self.replica = BareReplica(ROOMY._replace(slots=len(ids), step_tokens=64))
         core = self.replica.core
         recorder = Recorder("replica", "both", core, Memory(0, 0, 0), per_request=False)
         self.holdings = holdings.Holdings(core, recorder, Handovers(core, [], 0), None)
         body = pack(new_sequence([1, 2], 3).request.model_dump())
         record = {b"format": b"1", b"fence": b"1", b"line": b"", b"body": body}
-        for name in IDS:
+        for name in ids:
             self.holdings.hold(Lease(Claim(name, 0, 0, 0, 0, False, b"", record), [], self))
 
     def decode(self, token_ids):
@@ -57,6 +55,13 @@ def test_a_slower_host_writes_a_steps_responses_in_more_calls(monkeypatch, decod
 
     assert ["".join(host.write()) for _ in calls] == calls
     assert not host.holdings.has_changes
+
+
+def test_the_slowest_host_still_answers_an_eighth_in_each_call(monkeypatch):
+    host = Host(monkeypatch, decode_s=1, ids="abcdefghijklmnopqrstuvwx")
+    host.step()
+
+    assert list(host.write()) == ["a", "b", "c"]
 
 
 def test_those_that_were_left_go_first_with_all_their_tokens(monkeypatch):

@@ -18,7 +18,8 @@ from headrace_scheduler.reporting.stay import Stay
 # A finished request is remembered for this long, in case Redis loses its end.
 _KEEP_FINISHED_S = 10.0
 # No step is planned while responses are made, so that must end before the worker runs out of plans.
-_RESPONDING_S = 0.002
+# A share of the changed leases is answered all the same, or planning could starve the streams.
+_RESPONDING_S, _LEAST_SHARE = 0.002, 1 / 8
 
 
 class Holdings:
@@ -156,7 +157,11 @@ class Holdings:
         A slow host leaves more for the next call, by when their tokens may share a response.
         """
         writes, size, now = [], 0, time.monotonic()
-        for lease in list(self._changed.values()):
+        least = len(self._changed) * _LEAST_SHARE
+        for taken, lease in enumerate(list(self._changed.values())):
+            is_late = taken >= least and time.monotonic() - now >= _RESPONDING_S
+            if room <= 0 or size >= MAX_PART_BYTES or is_late:
+                break
             del self._changed[lease.id]
             lease.respond(self._core)
             if lease.is_over:
@@ -170,8 +175,6 @@ class Holdings:
                 writes.append((lease, write))
                 room -= len(write.responses) or 1
                 size += sum(map(len, write.responses))
-            if room <= 0 or size >= MAX_PART_BYTES or time.monotonic() - now >= _RESPONDING_S:
-                break
         return writes
 
     def take_charges(self) -> dict[bytes, int]:
