@@ -122,12 +122,20 @@ class Fleet:
         return self
 
     def __exit__(self, *_):
+        self._kill_rewrites()
         for service in self.services:
             service.kill()
             if self.prints_logs:
                 print(f"--- {service.log.stem}\n{service.output()[-3000:]}", end="")
         self.client.close()
         self._folder.cleanup()
+
+    def _kill_rewrites(self):
+        """A child that rewrites Redis's file would outlive it, and write in the folder."""
+        self.redis.signal(signal.SIGSTOP)  # so it forks no other
+        if self.redis.is_alive:
+            for child in psutil.Process(self.redis.process.pid).children():
+                child.kill()
 
     def add_service(self, role, command, /, **settings):
         log = self.folder / f"{role}-{len(self.services)}.log"
